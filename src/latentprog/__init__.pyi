@@ -1,0 +1,2 @@
+from .trajectories import Trajectory as Trajectory
+from .trajectories import TrajectoryDataset as TrajectoryDataset

@@ -1,0 +1,84 @@
+"""The four program properties, and how a version's labels spread over steps."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Float
+
+from latentprog.trajectories.versions import E0_STEP, ProgramVersion, TestResults
+
+Timing = Literal["next_step", "same_step"]
+"""When an edit changes the labels: from the following step, or from the step that made it."""
+
+Property = Callable[[ProgramVersion, ProgramVersion], bool | None]
+"""A function of a version and e0. None means unknown."""
+
+
+def well_formedness(version: ProgramVersion, e0: ProgramVersion) -> bool | None:
+    """The version parses or compiles."""
+    return version.well_formed
+
+
+def full_correctness(version: ProgramVersion, e0: ProgramVersion) -> bool | None:
+    """The task's test oracle passes."""
+    if version.tests is None:
+        return None
+    if version.tests.resolved is not None:
+        return version.tests.resolved
+    return bool(version.tests.passed) and not _failing(version.tests, e0.tests or TestResults())
+
+
+def partial_correctness(version: ProgramVersion, e0: ProgramVersion) -> bool | None:
+    """Fewer tests fail than at e0."""
+    if version.tests is None or e0.tests is None:
+        return None
+    return len(_failing(version.tests, e0.tests)) < len(_failing_at_e0(version.tests, e0.tests))
+
+
+def regression(version: ProgramVersion, e0: ProgramVersion) -> bool | None:
+    """A test that passed at e0 no longer does."""
+    if version.tests is None or e0.tests is None:
+        return None
+    passed_at_e0 = set(e0.tests.passed).difference(e0.tests.failed)
+    return not passed_at_e0.isdisjoint(_failing(version.tests, e0.tests))
+
+
+PROPERTIES: dict[str, Property] = {
+    function.__name__: function
+    for function in (well_formedness, full_correctness, partial_correctness, regression)
+}
+
+
+def _failing(now: TestResults, e0: TestResults) -> set[str]:
+    """The tests that fail, error or vanish, or that ran at e0 and are now skipped."""
+    expected = _failing_at_e0(now, e0).union(e0.passed, set(e0.skipped).difference(now.skipped))
+    return expected.difference(now.passed).union(now.failed)
+
+
+def _failing_at_e0(now: TestResults, e0: TestResults) -> set[str]:
+    """e0's failures, where a file that could not be collected stands for the tests now in it."""
+    failed = set(e0.failed)
+    uncollected = failed.difference(now.passed, now.failed)
+    if not uncollected:
+        return failed
+    found = {name for name in now.passed + now.failed if name.partition("::")[0] in uncollected}
+    return failed.difference(name.partition("::")[0] for name in found) | found
+
+
+def propagate(
+    versions: Sequence[ProgramVersion], n_steps: int
+) -> dict[str, Float[np.ndarray, " n_steps_plus_1"]]:
+    """Each property's value before step 0 and after every step, with NaN where it is unknown."""
+    if not versions:
+        return {}
+    e0 = versions[0] if versions[0].step == E0_STEP else ProgramVersion(E0_STEP)
+    own = dict.fromkeys(name for version in versions for name in version.properties)
+    states = {name: np.full(n_steps + 1, np.nan) for name in (*PROPERTIES, *own)}
+    for version in versions:
+        values = {name: function(version, e0) for name, function in PROPERTIES.items()}
+        values |= version.properties
+        for name, state in states.items():
+            value = values.get(name)
+            state[version.step + 1 :] = np.nan if value is None else value
+    return states

@@ -1,0 +1,75 @@
+"""The token ids that a run kept."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True, slots=True)
+class StepTokens:
+    """One step's ids, as a change to the previous step's prompt and reply.
+
+    Attributes:
+        kept: How many ids of that sequence this step's prompt starts with. It is all of them
+            unless the chat template rewrote history.
+        added: The rest of the prompt.
+        generated: The reply.
+    """
+
+    kept: int
+    added: list[int]
+    generated: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class RecordedTokens:
+    """The ids of every step of a run.
+
+    Attributes:
+        steps: One entry a step.
+        tokenizer: The name of the tokenizer that the ids belong to.
+        vocabulary_hash: See `vocabulary_hash`. It identifies the tokenizer better than a name.
+        source: "sampled" if the model really saw and wrote these ids; "rendered" if they were
+            made afterwards from the finished conversation.
+    """
+
+    steps: tuple[StepTokens, ...]
+    tokenizer: str | None = None
+    vocabulary_hash: str | None = None
+    source: Literal["sampled", "rendered"] = "sampled"
+
+    def turns(self) -> Iterator[tuple[list[int], list[int]]]:
+        """Yield the whole prompt and the reply of each step."""
+        sequence: list[int] = []
+        for step in self.steps:
+            prompt = sequence[: step.kept] + step.added
+            sequence = prompt + step.generated
+            yield prompt, step.generated
+
+
+def compact_turns(turns: Iterable[tuple[list[int], list[int]]]) -> tuple[StepTokens, ...]:
+    """Store each step's whole prompt and reply without repeats. `RecordedTokens.turns` undoes it."""
+    steps = []
+    sequence: list[int] = []
+    for prompt, generated in turns:
+        kept = common_prefix_length(sequence, prompt)
+        steps.append(StepTokens(kept, prompt[kept:], generated))
+        sequence = prompt + generated
+    return tuple(steps)
+
+
+def common_prefix_length(first: list[int], second: list[int]) -> int:
+    """How many ids two sequences start with in common."""
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return int(np.argmax(np.asarray(first[:length]) != np.asarray(second[:length])))
+
+
+def vocabulary_hash(vocabulary: Mapping[str, int]) -> str:
+    """A digest of `tokenizer.get_vocab()`: equal where ids mean the same tokens."""
+    return hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()[:16]

@@ -1,0 +1,228 @@
+"""One run of an agent on a task."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+from typing import Any, Self, get_args
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+
+from latentprog.trajectories.messages import Message, Step, steps_of
+from latentprog.trajectories.properties import PROPERTIES, Property, Timing, propagate
+from latentprog.trajectories.tokens import RecordedTokens
+from latentprog.trajectories.versions import E0_STEP, ProgramVersion
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """The bulky part of a run, which a large data set leaves on disk."""
+
+    messages: tuple[Message, ...]
+    tools: tuple[dict[str, Any], ...]
+    tokens: RecordedTokens | None
+    versions: tuple[ProgramVersion, ...]
+
+
+class Trajectory:
+    """One run of an agent on a task. Methods that change it return a new run.
+
+    Args:
+        id: Unique within a data set.
+        task_id: Rollouts of one task share it; splits never separate them.
+        messages: The conversation. Each assistant message is a step.
+        tools: The JSON schemas of the tools that the model was offered.
+        tokens: The token ids that the run kept.
+        versions: e0, then the version after each step that changed the work tree.
+        labels: Users' own properties: 0, 1 or NaN for each step, or one value for the run.
+        n_steps: Needed only for a run without messages.
+        exit_status: How the run ended, in its agent's words.
+        model: The model that drove the agent.
+        metadata: Anything else, as small JSON values.
+    """
+
+    def __init__(
+        self,
+        id: str,
+        *,
+        task_id: str | None = None,
+        messages: Sequence[Message] = (),
+        tools: Sequence[dict[str, Any]] = (),
+        tokens: RecordedTokens | None = None,
+        versions: Sequence[ProgramVersion] = (),
+        labels: Mapping[str, ArrayLike | None] | None = None,
+        n_steps: int | None = None,
+        exit_status: str | None = None,
+        model: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(id, str) or not id:
+            raise ValueError(f"A run's id must be a non-empty string, not {id!r}.")
+        self.id = id
+        self.task_id = None if task_id is None else str(task_id)
+        self.exit_status = exit_status
+        self.model = model
+        self.metadata = dict(metadata or {})
+        turns = sum(message.role == "assistant" for message in messages)
+        self.n_steps = turns if n_steps is None else n_steps
+        if messages and turns != self.n_steps:
+            raise ValueError(f"Run {id!r} has {turns} assistant turns, but {n_steps=}.")
+        if tokens and len(tokens.steps) != self.n_steps:
+            raise ValueError(
+                f"Run {id!r} has {self.n_steps} steps, but token ids for {len(tokens.steps)}."
+            )
+        made_at = [version.step for version in versions]
+        if any(a >= b for a, b in pairwise([E0_STEP - 1, *made_at, self.n_steps])):
+            raise ValueError(
+                f"Run {id!r} has versions at steps {made_at}. They must rise strictly, from "
+                f"{E0_STEP} (e0) to at most {self.n_steps - 1}."
+            )
+        self.edit_steps = tuple(step for step in made_at if step != E0_STEP)
+        self.step_labels = {
+            name: self._checked_labels(name, values) for name, values in (labels or {}).items()
+        }
+        self._states = propagate(versions, self.n_steps)
+        self._contents: Contents | Callable[[], Contents] = Contents(
+            tuple(messages), tuple(tools), tokens, tuple(versions)
+        )
+
+    @classmethod
+    def from_labels(
+        cls, id: str, *, task_id: str | None = None, labels: Mapping[str, ArrayLike]
+    ) -> Self:
+        """A run without text, for activations and labels made elsewhere.
+
+        `labels` gives each property's value at each step: 0, 1, or NaN or None for unknown.
+        """
+        n_steps = max((np.size(values) for values in labels.values()), default=0)
+        return cls(id, task_id=task_id, labels=labels, n_steps=int(n_steps))
+
+    @property
+    def contents(self) -> Contents:
+        """The messages, tools, token ids and versions, read again if they were left on disk."""
+        return self._contents if isinstance(self._contents, Contents) else self._contents()
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return self.contents.messages
+
+    @property
+    def tools(self) -> tuple[dict[str, Any], ...]:
+        return self.contents.tools
+
+    @property
+    def tokens(self) -> RecordedTokens | None:
+        return self.contents.tokens
+
+    @property
+    def versions(self) -> tuple[ProgramVersion, ...]:
+        return self.contents.versions
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        """One entry for each assistant turn. They are empty in a run without text."""
+        return steps_of(self.messages) or tuple(map(Step, range(self.n_steps)))
+
+    @property
+    def prompt(self) -> str:
+        """The task prompt: what the user said before the first step."""
+        opening = takewhile(lambda message: message.role != "assistant", self.messages)
+        return "\n".join(message.content for message in opening if message.role == "user")
+
+    @property
+    def properties(self) -> tuple[str, ...]:
+        """The names that this run has labels for."""
+        return tuple(self._states | self.step_labels)
+
+    def labels(self, name: str, timing: Timing = "next_step") -> Float[np.ndarray, " step"]:
+        """A property's value at each step: 1.0, 0.0, or NaN where it is unknown.
+
+        Under "next_step", a step has the labels of the program that was on disk while its tokens
+        were written. Under "same_step", it has those of the program that it left. Labels that
+        were given by step are returned as given.
+        """
+        if timing not in get_args(Timing):
+            raise ValueError(f"timing must be one of {get_args(Timing)}, not {timing!r}.")
+        if name in self.step_labels:
+            return self.step_labels[name].copy()
+        if name in self._states:
+            states = self._states[name]
+            return (states[:-1] if timing == "next_step" else states[1:]).copy()
+        if name in PROPERTIES:
+            return np.full(self.n_steps, np.nan)
+        raise KeyError(f"Run {self.id!r} has no property {name!r}. It has: {self.properties}.")
+
+    def initial_label(self, name: str) -> float:
+        """A property's value at e0, or at step 0 if it was given by step."""
+        return float(next(iter(self.labels(name)), np.nan))
+
+    def with_labels(self, name: str, values: ArrayLike | None) -> Self:
+        """Add a property from one value a step, or one value for the whole run."""
+        run = copy.copy(self)
+        run.step_labels = self.step_labels | {name: self._checked_labels(name, values)}
+        return run
+
+    def with_property(self, name: str, function: Property) -> Self:
+        """Add a property from `function(version, e0)`, which returns True, False or None."""
+        versions = self.versions
+        has_e0 = versions and versions[0].step == E0_STEP
+        e0 = versions[0] if has_e0 else ProgramVersion(E0_STEP)
+
+        def labelled(version: ProgramVersion) -> ProgramVersion:
+            value = self._checked_labels(name, function(version, e0), length=1)[0]
+            label = None if np.isnan(value) else bool(value)
+            return dataclasses.replace(version, properties=version.properties | {name: label})
+
+        others = {key: values for key, values in self.step_labels.items() if key != name}
+        return self.replace(versions=[labelled(version) for version in versions], labels=others)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some of the constructor's arguments changed."""
+        contents = self.contents
+        arguments: dict[str, Any] = {
+            "id": self.id,
+            "task_id": self.task_id,
+            "messages": contents.messages,
+            "tools": contents.tools,
+            "tokens": contents.tokens,
+            "versions": contents.versions,
+            "labels": self.step_labels,
+            "n_steps": None if "messages" in changes else self.n_steps,
+            "exit_status": self.exit_status,
+            "model": self.model,
+            "metadata": self.metadata,
+        }
+        return type(self)(**(arguments | changes))
+
+    def offloaded(self, read: Callable[[], Contents]) -> Self:
+        """A copy that holds only ids and labels, and calls `read` for its contents."""
+        run = copy.copy(self)
+        run._contents = read
+        return run
+
+    def _checked_labels(
+        self, name: str, values: ArrayLike | None, length: int | None = None
+    ) -> Float[np.ndarray, " step"]:
+        length = self.n_steps if length is None else length
+        where = f"Property {name!r} of run {self.id!r}"
+        try:
+            labels = np.array(values, dtype=float)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{where} must be 0, 1, or NaN for unknown: {error}") from error
+        if labels.ndim == 0:
+            labels = np.full(length, labels)
+        if labels.shape != (length,):
+            raise ValueError(f"{where} has shape {labels.shape}, but the run has {length} steps.")
+        invalid = labels[(labels != 0) & (labels != 1) & ~np.isnan(labels)]
+        if invalid.size:
+            raise ValueError(f"{where} must be 0, 1, or NaN for unknown, not {invalid[0]}.")
+        return labels
+
+    def __repr__(self) -> str:
+        return (
+            f"Trajectory({self.id!r}, task_id={self.task_id!r}, steps={self.n_steps}, "
+            f"edits={len(self.edit_steps)}, exit_status={self.exit_status!r})"
+        )

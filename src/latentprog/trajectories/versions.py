@@ -1,0 +1,46 @@
+"""Program versions and what evaluating them found."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+E0_STEP = -1
+"""The step of the phantom edit e0: the untouched tree, before step 0."""
+
+
+@dataclass(frozen=True, slots=True)
+class TestResults:
+    """The names of the tests that ran on one version, by outcome.
+
+    Attributes:
+        failed: Includes tests that errored. A file that could not be collected is listed under
+            the prefix that its tests' names have before "::".
+        resolved: The verdict of the task's oracle. None means that every test must pass.
+    """
+
+    __test__: ClassVar[bool] = False  # pytest would otherwise collect this class
+
+    passed: tuple[str, ...] = ()
+    failed: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+    resolved: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ProgramVersion:
+    """The work tree after a step that changed it. None means unknown in every field.
+
+    Attributes:
+        step: The step that made this version, or `E0_STEP`.
+        patch: The git diff from e0 to this version, with new and deleted files.
+        well_formed: Whether it parses or compiles.
+        tests: Its test results.
+        error: Why it could not be evaluated.
+        properties: The values of users' own properties.
+    """
+
+    step: int
+    patch: str | None = None
+    well_formed: bool | None = None
+    tests: TestResults | None = None
+    error: str | None = None
+    properties: dict[str, bool | None] = field(default_factory=dict)
