@@ -1,2 +1,3 @@
 from .trajectories import Trajectory as Trajectory
 from .trajectories import TrajectoryDataset as TrajectoryDataset
+from .recording import ActivationStore as ActivationStore

@@ -1,0 +1,254 @@
+"""Activations on disk: one file a run, beside each row's step and token position."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+
+from latentprog._files import PathLike
+from latentprog.recording import run_files
+from latentprog.recording.checks import checked_tensors
+from latentprog.recording.run_files import Header, RunInfo
+from latentprog.recording.settings import (
+    SETTINGS_FILE,
+    StoreSettings,
+    merge_settings,
+    read_settings,
+)
+from latentprog.trajectories import Trajectory
+
+
+class ActivationStore:
+    """A folder of residual-stream rows, by run and layer. Labels are not part of it.
+
+    Make one with `ActivationRecorder.record`, `create` or `open`. Several processes may write to
+    one store, and each sees the others' runs as they land.
+
+    Attributes:
+        path: The folder.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self._settings = read_settings(self.path)
+
+    @classmethod
+    def open(cls, path: PathLike) -> Self:
+        """Open an existing store."""
+        return cls(path)
+
+    @classmethod
+    def create(cls, path: PathLike, *, exist_ok: bool = False, **settings: Any) -> Self:
+        """Make an empty store. The first `add` fixes its layers, width and dtype.
+
+        Args:
+            path: The folder, which need not exist.
+            exist_ok: Open the store that is already there, if its settings agree.
+            **settings: What is known of the rows, such as `model="Qwen/Qwen3-8B"`,
+                `model_fingerprint` or `stride`. See `StoreSettings`.
+        """
+        folder = Path(path).expanduser()
+        if not (folder / SETTINGS_FILE).exists():
+            if run_files.run_ids_in(folder / "rows"):
+                raise ValueError(
+                    f"{folder} holds rows of unknown origin, as its {SETTINGS_FILE} is gone. "
+                    "Restore that file, or use another folder."
+                )
+        elif not exist_ok:
+            raise FileExistsError(
+                f"{folder} already holds a store. Use ActivationStore.open, or another folder."
+            )
+        if settings.get("layers") is not None:
+            settings["layers"] = sorted(settings["layers"])
+        merge_settings(folder, StoreSettings(**settings))
+        return cls(folder)
+
+    @property
+    def settings(self) -> StoreSettings:
+        """The model, revision, tokenizer, layers, stride and options of every run."""
+        if self._settings.dtype is None:  # another process may have added the first run
+            self._settings = read_settings(self.path)
+        return self._settings
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return self.settings.layers or ()
+
+    @property
+    def width(self) -> int:
+        return self.settings.width or 0
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.settings.dtype or "float32")
+        return dtype
+
+    @property
+    def stride(self) -> int | None:
+        return self.settings.stride
+
+    @property
+    def model(self) -> str | None:
+        return self.settings.model
+
+    @property
+    def model_fingerprint(self) -> str | None:
+        return self.settings.model_fingerprint
+
+    @property
+    def run_ids(self) -> list[str]:
+        """The stored runs, sorted. It lists the folder, so in a loop use `run_id in store`."""
+        return run_files.run_ids_in(self.path / "rows")
+
+    @property
+    def skipped(self) -> list[str]:
+        """The runs that were left out for being too long. `info` gives the limit."""
+        return [i for i in run_files.run_ids_in(self.path / "skipped") if i not in self]
+
+    def info(self, run_id: str) -> RunInfo:
+        """How a stored or skipped run was recorded: its rendering, and whether it was cut."""
+        if run_id not in self and (marker := self._file(run_id, "skipped")).exists():
+            return run_files.read_run(marker)[0].info
+        return self._read(run_id)[0].info
+
+    def rows(self, run_id: str, layer: int) -> Float[torch.Tensor, "row d"]:
+        """A run's rows at one layer, on the CPU and in the stored dtype."""
+        if layer not in self.layers:
+            raise ValueError(f"The store at {self.path} has layers {self.layers}, not {layer!r}.")
+        return self._read(run_id, f"layer.{layer}")[1][f"layer.{layer}"]
+
+    def steps(self, run_id: str) -> Int[np.ndarray, " row"]:
+        """The step of each row. It never decreases."""
+        return self._read(run_id, "steps")[1]["steps"].numpy()
+
+    def positions(self, run_id: str) -> Int[np.ndarray, " row"]:
+        """The index of each row's token in its step's context, or -1 if `add` was not told."""
+        return self._read(run_id, "positions")[1]["positions"].numpy()
+
+    def row_texts(self, run_id: str) -> list[str] | None:
+        """The generated text, cut into one piece a row; None if the rows came through `add`."""
+        texts = self._read(run_id, "texts")[1].get("texts")
+        return None if texts is None else json.loads(texts.numpy().tobytes())
+
+    def add(
+        self,
+        run_id: str,
+        rows: Mapping[int, torch.Tensor | ArrayLike],
+        *,
+        steps: torch.Tensor | ArrayLike,
+        positions: torch.Tensor | ArrayLike | None = None,
+    ) -> None:
+        """Store activations that were made elsewhere, in the dtype that they come in.
+
+        Args:
+            run_id: The id of the run that they belong to.
+            rows: For each layer, a tensor or array of shape [row, d].
+            steps: The step of each row, counted from 0, in order.
+            positions: The token position of each row.
+        """
+        if not isinstance(run_id, str) or not run_id:
+            raise ValueError(f"A run's id must be a non-empty string, not {run_id!r}.")
+        if run_id in self:
+            raise ValueError(
+                f"Duplicate run id: {run_id!r} is already in the store at {self.path}. "
+                "To replace it, call `remove` first."
+            )
+        self.write(RunInfo(run_id=run_id), rows, steps, positions)
+
+    def write(
+        self,
+        info: RunInfo,
+        rows: Mapping[int, torch.Tensor | ArrayLike],
+        steps: torch.Tensor | ArrayLike,
+        positions: torch.Tensor | ArrayLike | None,
+        texts: Sequence[str] | None = None,
+    ) -> None:
+        """Store or replace a run with all that a recorder knows of it. Users want `add`."""
+        tensors, shape = checked_tensors(info.run_id, rows, steps, positions)
+        if texts is not None:
+            encoded = bytearray(json.dumps(texts).encode())
+            tensors["texts"] = torch.frombuffer(encoded, dtype=torch.uint8)
+        if not shape.known().items() <= self._settings.known().items():
+            self._settings = merge_settings(self.path, shape)
+        run_files.write_run(self._file(info.run_id), info, tensors)
+        self._file(info.run_id, "skipped").unlink(missing_ok=True)
+
+    def skip(self, info: RunInfo) -> None:
+        """Remember that a run was left out for being too long."""
+        run_files.write_run(self._file(info.run_id, "skipped"), info, {})
+
+    def remove(self, run_id: str) -> None:
+        """Delete a run's rows, so that it can be recorded or added again."""
+        self._existing_file(run_id).unlink()
+
+    def verify(self, run_id: str) -> RunInfo:
+        """Read all of a run's file, and raise `DamagedFileError` if it has changed."""
+        layers = (f"layer.{layer}" for layer in self.layers)
+        return self._read(run_id, "steps", "positions", "texts", *layers)[0].info
+
+    def check_matches(self, runs: Iterable[Trajectory]) -> None:
+        """Raise a ValueError unless the store holds the rows of these very runs."""
+        faults: dict[str, list[str]] = {}
+        for run in runs:
+            if fault := self._mismatch(run):
+                faults.setdefault(fault, []).append(run.id)
+        if faults:
+            listing = "; ".join(f"{len(ids)} {fault}: {ids[:5]}" for fault, ids in faults.items())
+            raise ValueError(
+                f"The store at {self.path} does not match the runs: {listing}. Record these runs "
+                "(after `store.remove(run_id)`, if they are there), or filter them out."
+            )
+
+    def fingerprint(self, run_ids: Iterable[str]) -> str:
+        """A digest that changes whenever the rows of these runs do."""
+        digest = hashlib.sha256(self.settings.model_dump_json().encode())
+        for run_id in run_ids:
+            checksums = self._read(run_id)[0].checksums if run_id in self else None
+            digest.update(json.dumps([run_id, checksums], sort_keys=True).encode())
+        return digest.hexdigest()[:32]
+
+    def _mismatch(self, run: Trajectory) -> str | None:
+        if run.id not in self:
+            return None if self._file(run.id, "skipped").exists() else "missing from it"
+        header, tensors = self._read(run.id, "steps")
+        info = header.info
+        if info.content_hash:
+            contents = run.contents
+            # A run that holds only labels may stand for the recorded one.
+            has_text = contents.messages or contents.tokens
+            if info.n_steps != run.n_steps or (
+                has_text and info.content_hash != run_files.content_hash(contents)
+            ):
+                return "changed since recording"
+        if (tensors["steps"] >= run.n_steps).any():
+            return "with rows at steps that the run lacks"
+        return None
+
+    def _file(self, run_id: str, folder: str = "rows") -> Path:
+        return self.path / folder / run_files.file_name(run_id)
+
+    def _existing_file(self, run_id: str) -> Path:
+        if not (path := self._file(run_id)).exists():
+            raise KeyError(f"The store at {self.path} has no run {run_id!r}.")
+        return path
+
+    def _read(self, run_id: str, *names: str) -> tuple[Header, dict[str, torch.Tensor]]:
+        return run_files.read_run(self._existing_file(run_id), names)
+
+    def __contains__(self, run_id: object) -> bool:
+        return isinstance(run_id, str) and self._file(run_id).exists()
+
+    def __len__(self) -> int:
+        return len(self.run_ids)
+
+    def __repr__(self) -> str:
+        return (
+            f"ActivationStore({str(self.path)!r}, runs={len(self)}, model={self.model!r}, "
+            f"layers={self.layers}, width={self.width}, stride={self.stride})"
+        )
