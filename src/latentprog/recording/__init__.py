@@ -1,6 +1,8 @@
-"""Model access, chat rendering, the recorder and the store."""
+"""Model access, chat rendering, the recorder and the store.
 
-from latentprog.recording.run_files import DamagedFileError, RunInfo
-from latentprog.recording.store import ActivationStore
+Names load on first use, so that reading a store does not import transformers.
+"""
 
-__all__ = ["ActivationStore", "DamagedFileError", "RunInfo"]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -30,6 +30,7 @@ class DamagedFileError(ValueError):
     """A run's file cannot be read, or no longer holds what was written."""
 
     def __init__(self, path: Path, cause: object) -> None:
+        self.path = path
         super().__init__(
             f"{path} is damaged ({cause}). Call `record` again, which replaces it. If its rows "
             "came through `add`, delete the file and add them again."

@@ -1,0 +1,161 @@
+"""Forward passes that stop at the deepest wanted layer, and never reach the LM head."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import transformers
+from jaxtyping import Float, Int
+
+from latentprog.recording.models import Hidden, ResidualStream
+
+ChunkSize = int | Literal["auto"] | None
+
+# Small enough for a CPU's caches and for eager attention's score matrix; large enough to fill a GPU.
+SMALL_CHUNK, LARGE_CHUNK = 512, 4096
+LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+# Other recurrent layers may ignore their cached state when given several tokens, with no error.
+RECURRENT_FAMILIES_THAT_CONTINUE = ("qwen3_5", "qwen3_next")
+
+
+class _Done(BaseException):
+    """Ends a forward pass. It is no Exception, so that no wrapper on the way can swallow it."""
+
+
+class Forward:
+    """Reads some layers of a model, in one pass or chunk by chunk through a cache."""
+
+    def __init__(self, stream: ResidualStream, layers: Sequence[int], chunk_size: ChunkSize):
+        self.stream = stream
+        self.layers = layers
+        self.chunk_size = chunk_size
+        self._accepts = inspect.signature(type(stream.decoder).forward).parameters
+        if chunk_size in ("auto", None):
+            return
+        if not isinstance(chunk_size, int) or chunk_size < 1:
+            raise ValueError(f'chunk_size must be "auto", None or at least 1, not {chunk_size!r}.')
+        if self.why_not_continue:
+            raise ValueError(
+                f"{stream.name} cannot be read in chunks: {self.why_not_continue}. "
+                "Leave chunk_size out, and it is read in single passes."
+            )
+
+    @cached_property
+    def depends_on_length(self) -> bool:
+        """Whether a token's state changes with the number of tokens after it."""
+        rope = getattr(self.stream.config, "rope_parameters", None) or {}
+        by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+        return any(p.get("rope_type") in LENGTH_DEPENDENT_ROPE for p in (rope, *by_layer_type))
+
+    @cached_property
+    def why_not_continue(self) -> str | None:
+        """Why a pass that continues from a cache might not equal a single pass, if it might."""
+        if self.depends_on_length:
+            return "its RoPE depends on the sequence's length"
+        if not {"past_key_values", "position_ids"} <= self._accepts.keys():
+            return "it takes no standard cache"
+        if self.stream.config.model_type.startswith(RECURRENT_FAMILIES_THAT_CONTINUE):
+            return None
+        plain = {"DynamicLayer", "DynamicSlidingWindowLayer"}
+        if getattr(self.stream.decoder, "_is_stateful", False) or not self._cache_kinds <= plain:
+            return "its kind of cache is not known to continue exactly"
+        return None
+
+    @cached_property
+    def prefers_one_pass(self) -> bool:
+        """Whether a sequence that starts from nothing is better left whole.
+
+        Fused, full attention then needs no mask and no cache. Sliding windows and eager attention
+        would build a token × token matrix, and linear attention a state for every few tokens.
+        """
+        if self.chunk_size is None or self.why_not_continue:
+            return True
+        return self.chunk_size == "auto" and self._fused and self._cache_kinds == {"DynamicLayer"}
+
+    @property
+    def tokens_per_pass(self) -> int:
+        if isinstance(self.chunk_size, int):
+            return self.chunk_size
+        return LARGE_CHUNK if self._fused and self.stream.device.type != "cpu" else SMALL_CHUNK
+
+    def new_cache(self) -> Any:
+        # The decoder would make its own, but an early exit never gets it back.
+        return transformers.DynamicCache(config=self.stream.config)
+
+    def read(
+        self,
+        ids: Int[np.ndarray, "batch token"],
+        reduce: Callable[[Hidden], torch.Tensor],
+        start: int = 0,
+        cache: Any = None,
+    ) -> list[torch.Tensor]:
+        """One pass over `ids`, which begin at position `start`: `reduce` of each layer's state."""
+        results: dict[int, torch.Tensor] = {}
+
+        def keep(layer: int, hidden: Hidden) -> None:
+            if hidden.shape[:2] != ids.shape:
+                raise ValueError(
+                    f"Layer {layer} has shape {tuple(hidden.shape)} for ids of shape {ids.shape}, "
+                    "but must be [batch, token, d]."
+                )
+            results[layer] = reduce(hidden)
+            if layer == self.layers[-1]:
+                raise _Done
+
+        device = self.stream.device
+        options = {
+            "use_cache": cache is not None,
+            "past_key_values": cache,
+            # Counted here: after an early exit, a cache may not know its own length.
+            "position_ids": torch.arange(start, start + ids.shape[1], device=device)[None],
+        }
+        if cache is None:
+            options = {"use_cache": False}
+        hooks = {layer: partial(keep, layer) for layer in self.layers}
+        with self.stream.evaluating(), self.stream.hooks(hooks), suppress(_Done):
+            self.stream.decoder(
+                torch.tensor(ids, dtype=torch.long, device=device),
+                **{name: value for name, value in options.items() if name in self._accepts},
+            )
+        if missed := [layer for layer in self.layers if layer not in results]:
+            raise ValueError(f"The model never ran layers {missed}. Check `blocks` and its order.")
+        return [results[layer] for layer in self.layers]
+
+    def rows(
+        self,
+        ids: Int[np.ndarray, " token"],
+        start: int,
+        positions: Int[np.ndarray, " row"],
+        cache: Any,
+    ) -> Float[torch.Tensor, "layer row d"]:
+        """The states at sorted `positions`, on the CPU. `cache`, if any, holds `ids[:start]`."""
+        whole = self.chunk_size is None or (start == 0 and self.prefers_one_pass)
+        n_chunks = 1 if whole else -(-(len(ids) - start) // self.tokens_per_pass)
+        if n_chunks > 1 and cache is None:
+            cache = self.new_cache()
+        chunks = []
+        for low, high in pairwise(np.linspace(start, len(ids), n_chunks + 1).astype(int)):
+            picked = torch.from_numpy(positions[(low <= positions) & (positions < high)] - low)
+            pick = partial(_pick, picked.to(self.stream.device))
+            layers = self.read(ids[None, low:high], pick, int(low), cache)
+            chunks.append(torch.stack([layer.cpu() for layer in layers]))
+        return torch.cat(chunks, dim=1)
+
+    @property
+    def _fused(self) -> bool:
+        # A TransformerBridge computes the scores itself, whatever the config says.
+        bridged = hasattr(self.stream.blocks[0], "original_component")
+        return not bridged and getattr(self.stream.config, "_attn_implementation", "") != "eager"
+
+    @cached_property
+    def _cache_kinds(self) -> set[str]:
+        return {type(layer).__name__ for layer in self.new_cache().layers}
+
+
+def _pick(index: Int[torch.Tensor, " row"], hidden: Hidden) -> Float[torch.Tensor, "row d"]:
+    return hidden[0].index_select(0, index.to(hidden.device))

@@ -1,0 +1,206 @@
+"""Which tokens of a run become rows, and in which context each of them is read."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Literal, get_args
+
+import numpy as np
+from jaxtyping import Int
+
+from latentprog.recording.prefixes import Context, common_length
+from latentprog.recording.run_files import Rendering, RunInfo, content_hash
+from latentprog.recording.templates import TemplateRendering, locate
+from latentprog.recording.tokenizing import NOTHING, Codec, Tokenized
+from latentprog.trajectories import Message, RecordedTokens, Trajectory
+from latentprog.trajectories.tokens import vocabulary_hash
+from latentprog.trajectories.trajectory import Contents
+
+TokenSource = Literal["auto", "recorded", "template"]
+
+
+@dataclass(frozen=True)
+class RowRule:
+    """The options of `ActivationRecorder.record` that decide which rows there are."""
+
+    stride: int
+    tokens: TokenSource
+    visible_only: bool
+    drop_reasoning: bool
+    max_tokens: int | None
+
+    def __post_init__(self) -> None:
+        limit = 1 if self.max_tokens is None else self.max_tokens
+        for name, value in (("stride", self.stride), ("max_tokens", limit)):
+            if not isinstance(value, int) or value < 1:
+                raise ValueError(f"{name} must be an int of at least 1, not {value!r}.")
+        if self.tokens not in get_args(TokenSource):
+            raise ValueError(f"tokens must be one of {get_args(TokenSource)}, not {self.tokens!r}.")
+
+
+@dataclass(frozen=True)
+class _PlannedStep:
+    """A step's context, as a change to the previous one's: whole contexts grow quadratically."""
+
+    kept: int
+    added: Int[np.ndarray, " token"]
+    positions: Int[np.ndarray, " row"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that is needed to record a run, without its messages."""
+
+    info: RunInfo
+    steps: list[_PlannedStep]
+    texts: list[str]
+
+    @property
+    def row_steps(self) -> Int[np.ndarray, " row"]:
+        return np.repeat(np.arange(len(self.steps)), [len(s.positions) for s in self.steps] or 0)
+
+    @property
+    def row_positions(self) -> Int[np.ndarray, " row"]:
+        return np.concatenate([np.empty(0, int), *(step.positions for step in self.steps)])
+
+    def contexts(self) -> list[Context]:
+        """The fewest sequences that hold the rows, in order: one, unless history was rewritten."""
+        contexts: list[Context] = []
+        ids, intact = NOTHING.ids, 0
+        for step in self.steps:
+            ids = np.concatenate([ids[: step.kept], step.added])
+            intact = min(intact, step.kept)
+            if len(positions := step.positions):
+                if contexts and contexts[-1].positions[-1] < min(intact, positions[0]):
+                    positions = np.concatenate([contexts.pop().positions, positions])
+                contexts.append(Context(ids, positions))
+                intact = len(ids)
+        return contexts
+
+
+class Planner:
+    """Turns runs into plans, with one tokenizer and chat template."""
+
+    def __init__(self, tokenizer: Any, template: str | None, options: Mapping[str, Any]) -> None:
+        self.codec = Codec(tokenizer)
+        self.template = template
+        self.options = options
+
+    @cached_property
+    def vocabulary_hash(self) -> str:
+        return vocabulary_hash(self.codec.tokenizer.get_vocab())
+
+    @property
+    def template_hash(self) -> str:
+        template = self.template or self.codec.tokenizer.chat_template
+        described = repr([template, sorted(self.options.items())])
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    def plan(self, run: Trajectory, rule: RowRule) -> Plan:
+        """Plan a run up to the token limit. Nothing past the limit is rendered."""
+        contents = run.contents
+        try:
+            rendering = self._rendering(contents, rule.tokens)
+            steps, texts, was_cut = self._rows(contents, rendering, rule)
+        except ValueError as error:
+            raise ValueError(f"Cannot record run {run.id!r}: {error}") from error
+        info = RunInfo(
+            run_id=run.id,
+            content_hash=content_hash(contents),
+            n_steps=run.n_steps,
+            rendering=rendering,
+            cut_at=rule.max_tokens if was_cut else None,
+        )
+        return Plan(info, steps, texts)
+
+    def _rows(
+        self, contents: Contents, rendering: Rendering, rule: RowRule
+    ) -> tuple[list[_PlannedStep], list[str], bool]:
+        if rule.drop_reasoning and rendering == "template":
+            messages = tuple(dataclasses.replace(m, reasoning=None) for m in contents.messages)
+            contents = dataclasses.replace(contents, messages=messages)
+        replies = _replies(contents)
+        steps: list[_PlannedStep] = []
+        texts: list[str] = []
+        previous, n_counted = NOTHING.ids, 0
+        for step, (prompt, reply) in enumerate(self._turns(contents, rendering)):
+            whole = np.concatenate([prompt, reply.ids])
+            ids = whole[: rule.max_tokens]
+            tokens = np.arange(len(ids) - len(prompt))
+            if rule.visible_only:
+                tokens = tokens[_is_visible(replies, step, reply)[tokens]]
+            picked = tokens[-n_counted % rule.stride :: rule.stride]
+            n_counted += len(tokens)
+            kept = common_length(previous, ids)
+            steps.append(_PlannedStep(kept, ids[kept:].copy(), picked + len(prompt)))
+            if len(picked):
+                cuts = [0, *reply.offsets[picked[1:], 0], len(reply.text)]
+                texts += [reply.text[start:end] for start, end in pairwise(cuts)]
+            if len(ids) < len(whole):
+                return steps, texts, True
+            previous = ids
+        return steps, texts, False
+
+    def _turns(
+        self, contents: Contents, rendering: Rendering
+    ) -> Iterator[tuple[np.ndarray, Tokenized]]:
+        if rendering != "template" and contents.tokens:
+            ids = NOTHING.ids
+            for step in contents.tokens.steps:
+                prompt = np.concatenate([ids[: step.kept], np.array(step.added, np.int32)])
+                reply = self.codec.decode(np.array(step.generated, np.int32))
+                ids = np.concatenate([prompt, reply.ids])
+                yield prompt, reply
+        elif _replies(contents):
+            yield from TemplateRendering(self.codec, contents, self.template, self.options).turns()
+
+    def _rendering(self, contents: Contents, source: TokenSource) -> Rendering:
+        tokens = contents.tokens
+        if source == "recorded":
+            if tokens is None:
+                raise ValueError('it has no recorded token ids. Leave out tokens="recorded".')
+            if not self._is_own(tokens, contents):
+                raise ValueError(
+                    f"its token ids belong to another tokenizer ({tokens.tokenizer}). Use that "
+                    'tokenizer\'s model, or leave out tokens="recorded".'
+                )
+            return tokens.source
+        sampled = source == "auto" and tokens is not None and tokens.source == "sampled"
+        if sampled and tokens and self._is_own(tokens, contents):
+            return "sampled"
+        if not contents.messages:
+            raise ValueError(
+                "it has no messages, and no sampled token ids of this tokenizer. Rows that were "
+                "made elsewhere go in through ActivationStore.add."
+            )
+        return "template"
+
+    def _is_own(self, tokens: RecordedTokens, contents: Contents) -> bool:
+        """Whether the ids are this tokenizer's: by its digest, or else by what they spell."""
+        if tokens.vocabulary_hash:
+            return tokens.vocabulary_hash == self.vocabulary_hash
+        for step, message in zip(tokens.steps, _replies(contents), strict=False):
+            if step.generated and (content := message.content.strip()):
+                text = self.codec.tokenizer.backend_tokenizer.decode(step.generated, False).strip()
+                return content in text or (bool(text) and text in content)
+        return tokens.tokenizer in (None, self.codec.tokenizer.name_or_path)
+
+
+def _replies(contents: Contents) -> list[Message]:
+    return [message for message in contents.messages if message.role == "assistant"]
+
+
+def _is_visible(replies: list[Message], step: int, reply: Tokenized) -> np.ndarray:
+    """Which tokens of a step's reply hold some of its content."""
+    content = locate(replies[step], reply.text)[1] if replies else None
+    if content is None and replies and reply.text.strip() in replies[step].content:
+        content = range(len(reply.text))  # ids made afterwards cover only part of the content
+    if content is None:
+        raise ValueError(
+            f"the content of step {step} is not in the text of its token ids, so visible_only "
+            'cannot be applied. Leave it out, or pass tokens="template".'
+        )
+    return (reply.offsets[:, 0] < content.stop) & (reply.offsets[:, 1] > content.start)

@@ -1,0 +1,166 @@
+"""Each step's prompt and reply, as the model's chat template writes them."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from latentprog.recording.prefixes import common_length
+from latentprog.recording.tokenizing import NOTHING, Codec, Tokenized
+from latentprog.trajectories import Message
+from latentprog.trajectories.trajectory import Contents
+
+Chat = list[dict[str, Any]]
+
+MARKER = "latentprog0marker"
+OTHER_TEMPLATE = "Use the model that made the run, or pass a template that can, as chat_template=."
+
+
+class TemplateRendering:
+    """One run, rendered step by step: a template may rewrite earlier turns at any step."""
+
+    def __init__(
+        self, codec: Codec, contents: Contents, template: str | None, options: Mapping[str, Any]
+    ) -> None:
+        if not (template or codec.tokenizer.chat_template):
+            raise ValueError(
+                "the tokenizer has no chat template, and the run has no token ids to use in its "
+                "place. Pass a Jinja template to the recorder, as chat_template=."
+            )
+        self.codec = codec
+        self.messages = contents.messages
+        self.chat = [_as_dict(message) for message in self.messages]
+        self.options: dict[str, Any] = {
+            "chat_template": template,
+            "tools": list(contents.tools) or None,
+        }
+        if any(message.reasoning for message in self.messages):
+            self.options["enable_thinking"] = True
+        self.options |= options
+
+    def turns(self) -> Iterator[tuple[np.ndarray, Tokenized]]:
+        """Yield the ids of each step's prompt, and its reply up to the end-of-turn token."""
+        steps = [i for i, message in enumerate(self.messages) if message.role == "assistant"]
+        after_turn = self._after_turn(self.chat[: steps[0]])
+        latest, seen = NOTHING, 0
+        for step, index in enumerate(steps):
+            prompt = self.codec.encode(self._render(self.chat[:index], prompt=True), latest)
+            text = self._reply(index, prompt.text).removesuffix(after_turn)
+            if dropped := _dropped(self.messages[seen : index + 1], prompt.text, text):
+                raise ValueError(f"at step {step}, the chat template drops {dropped}")
+            latest, seen = self.codec.encode(prompt.text + text, prompt), index + 1
+            length = len(prompt.ids)
+            if common_length(prompt.ids, latest.ids) == length:
+                offsets = latest.offsets[length:] - len(prompt.text)
+                yield prompt.ids, Tokenized(text, latest.ids[length:], offsets)
+            else:  # The reply's start merged with the prompt's end, which no model can write.
+                yield prompt.ids, self.codec.encode(text)
+
+    def _reply(self, index: int, prompt: str) -> str:
+        """What the template writes for a message after the generation prompt."""
+        whole = self._render(self.chat[: index + 1])
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        # The reply changed how the history is written. A marker shows where the history ends.
+        marked = [*self.chat[: index - 1], self.chat[index - 1] | {"content": MARKER}]
+        _, found, opening = self._render(marked, prompt=True).rpartition(MARKER)
+        turn = self._render([*marked, self.chat[index]]).rpartition(MARKER)[2]
+        if found and turn.startswith(opening):
+            return turn[len(opening) :]
+        # The generation prompt ends in something, such as an empty thought, that turns omit.
+        encoded = self.codec.encode(turn)
+        shared = common_length(self.codec.encode(opening).ids, encoded.ids)
+        reply = turn[encoded.offsets[shared - 1, 1] if shared else 0 :]
+        reasoning = (self.messages[index].reasoning or "").strip()
+        if not found or (reasoning and reasoning in reply):
+            raise ValueError(
+                f"the chat template's generation prompt ends in {prompt[-60:]!r}, which the reply "
+                "cannot follow. Give the recorder the template_options= that the run was made with."
+            )
+        return reply
+
+    def _after_turn(self, opening: Chat) -> str:
+        """What the template writes after the end-of-turn token, where the model has stopped."""
+        rendered = self._render([*opening, {"role": "assistant", "content": MARKER}])
+        closing = self.codec.encode(rendered.rpartition(MARKER)[2])
+        ends = closing.offsets[np.isin(closing.ids, self.codec.separators), 1]
+        return closing.text[ends[0] if len(ends) else len(closing.text.rstrip()) :]
+
+    def _render(self, chat: Chat, prompt: bool = False) -> str:
+        try:
+            text: str = self.codec.tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=prompt, **self.options
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ValueError(
+                f"the chat template cannot render the first {len(chat)} messages "
+                f"({type(error).__name__}: {error}). {OTHER_TEMPLATE}"
+            ) from error
+        return text
+
+
+def locate(message: Message, reply: str) -> tuple[range | None, range | None]:
+    """The characters of a message's reasoning and content in its reply; None if not there."""
+    reasoning, content = message.reasoning or "", message.content
+    if not reasoning and "</think>" in content and content.strip() not in reply:
+        # Templates for reasoning models take such content apart, and space it their own way.
+        reasoning = content.partition("</think>")[0].rpartition("<think>")[2]
+        content = content.rpartition("</think>")[2]
+    thought = _find(reasoning, reply, 0)
+    after_thought = _find(content, reply, thought.stop if thought else 0)
+    return thought, _find(content, reply, 0) if after_thought is None else after_thought
+
+
+def _find(part: str, text: str, start: int) -> range | None:
+    if not part.strip():
+        return range(0)
+    for form in (part, part.strip()):
+        if (at := text.find(form, start)) >= 0:
+            return range(at, at + len(form))
+    return None
+
+
+def _dropped(messages: Sequence[Message], prompt: str, reply: str) -> str | None:
+    """What is missing of a reply and of the tool results before it, with the remedy."""
+    *observations, message = messages
+    thought, content = locate(message, reply)
+    markup = reply
+    for span in filter(None, (thought, content)):
+        markup = markup.replace(reply[span.start : span.stop], "", 1) if len(span) > 1 else markup
+    calls = [call for call in message.tool_calls if not call.inline]
+    for call in calls:
+        n_alike = sum(other.name == call.name for other in calls)
+        keys = call.arguments if isinstance(call.arguments, dict) else ()
+        if markup.count(call.name) < n_alike or not all(_trace_of(key) in markup for key in keys):
+            return f"the tool call {call.name!r}: it cannot render tool calls. {OTHER_TEMPLATE}"
+    if any(m.role == "tool" and _trace_of(m.content) not in prompt for m in observations):
+        return f"a tool's result: it cannot render tool messages. {OTHER_TEMPLATE}"
+    if content is None:
+        return f"the reply's content: it cannot render such a turn. {OTHER_TEMPLATE}"
+    if thought is None:
+        return (
+            f"the reasoning: it cannot render it. {OTHER_TEMPLATE} "
+            "To record the runs as if they had no reasoning, pass drop_reasoning=True."
+        )
+    return None
+
+
+def _trace_of(text: str) -> str:
+    """A part of a text that survives any quoting or escaping."""
+    return max(re.findall("[A-Za-z0-9]+", text[:200]), key=len, default="")
+
+
+def _as_dict(message: Message) -> dict[str, Any]:
+    fields: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.reasoning:  # each family of templates has its own name for it
+        fields |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
+    if calls := [call for call in message.tool_calls if not call.inline]:
+        fields["tool_calls"] = [
+            {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            | ({"id": call.id} if call.id else {})
+            for call in calls
+        ]
+    if message.tool_call_id:
+        fields["tool_call_id"] = message.tool_call_id
+    return fields
