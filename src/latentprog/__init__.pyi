@@ -6,3 +6,6 @@ from . import metrics as metrics
 from . import equivalence as equivalence
 from .equivalence import ProgramCorpus as ProgramCorpus
 from .probes import ContrastivePCA as ContrastivePCA
+from . import labeling as labeling
+from .labeling import Task as Task
+from .labeling import label_runs as label_runs

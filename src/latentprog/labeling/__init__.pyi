@@ -1,0 +1,17 @@
+from .environments import EnvironmentChoice as EnvironmentChoice
+from .environments import open_workspace as open_workspace
+from .evaluation import Evaluation as Evaluation
+from .labeler import Labeler as Labeler
+from .labeler import label_runs as label_runs
+from .reports import JUnitReport as JUnitReport
+from .sandbox import Sandbox as Sandbox
+from .snapshots import Snapshotter as Snapshotter
+from .sources import Files as Files
+from .sources import Folder as Folder
+from .sources import Image as Image
+from .sources import Repository as Repository
+from .tasks import Limits as Limits
+from .tasks import Task as Task
+from .workspace import SandboxUnavailableError as SandboxUnavailableError
+from .workspace import Workspace as Workspace
+from .workspace import WorkspaceError as WorkspaceError

@@ -1,0 +1,102 @@
+"""Reading test results, and the verdict of a task's deciding tests."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+from xml.etree import ElementTree
+
+from latentprog.trajectories import E0_STEP, ProgramVersion, TestResults
+from latentprog.trajectories.properties import full_correctness
+
+
+class Report(Protocol):
+    """A way to read a test command's results. Its `repr` is part of the cache key."""
+
+    shell_prefix: ClassVar[str]
+    """Shell code that runs before the test command."""
+
+    def read(self, log: str, report: bytes) -> TestResults | None:
+        """The results in the command's output or in the file `$REPORT`; None if there are none."""
+
+
+@dataclass(frozen=True)
+class JUnitReport:
+    """JUnit XML in `$REPORT`. A test's name is `classname::name`, or for pytest its node id."""
+
+    # Only the xunit1 form names each test's file. One broken file must not hide the others.
+    shell_prefix: ClassVar[str] = (
+        'export PYTEST_ADDOPTS="--junitxml=$REPORT -o junit_family=xunit1 '
+        '--continue-on-collection-errors $PYTEST_ADDOPTS"'
+    )
+
+    def read(self, log: str, report: bytes) -> TestResults | None:
+        try:
+            root = ElementTree.fromstring(report)
+        except ElementTree.ParseError:
+            return None
+        return results_of(
+            (_name(case, suite), _status(case))
+            for suite in root.iter()
+            for case in suite.findall("testcase")
+            if case.get("name")  # pytest leaves a nameless entry when it is interrupted.
+        )
+
+
+def _status(case: ElementTree.Element) -> str:
+    marks = {child.tag for child in case}
+    if marks & {"failure", "error"}:
+        return "failed"
+    return "skipped" if "skipped" in marks else "passed"
+
+
+def _name(case: ElementTree.Element, suite: ElementTree.Element) -> str:
+    name, group, file = case.get("name", ""), case.get("classname", ""), case.get("file", "")
+    if suite.get("name") != "pytest" and not file.endswith(".py"):
+        return f"{group}::{name}" if group else name
+    if not group:  # A file that was skipped as a whole, or that could not be collected.
+        return file or name
+    module = file.removesuffix(".py").replace("/", ".")
+    if not f"{group}.".startswith(f"{module}."):
+        # An inherited test names the file that defines it, rather than the one that runs it.
+        module = re.sub(r"(\.[A-Z]\w*)+$", "", group)
+        file = module.replace(".", "/") + ".py"
+    return "::".join([file, *group.removeprefix(module).split(".")[1:], name])
+
+
+def results_of(statuses: Iterable[tuple[str, str]]) -> TestResults | None:
+    """Gather (name, "passed" | "failed" | "skipped") pairs. A name that ever failed has failed."""
+    names: Mapping[str, set[str]] = {"passed": set(), "failed": set(), "skipped": set()}
+    for name, status in statuses:
+        names[status].add(name)
+    if not any(names.values()):
+        return None
+    return TestResults(
+        passed=tuple(sorted(names["passed"] - names["failed"])),
+        failed=tuple(sorted(names["failed"])),
+        skipped=tuple(sorted(names["skipped"] - names["passed"] - names["failed"])),
+    )
+
+
+def selectors_of(name: str) -> set[str]:
+    """The ways to name a test: in full, or by its folder, file, class or unparametrised name."""
+    return {name, *(name[: cut.start()] for cut in re.finditer(r"::|/|\[", name))}
+
+
+def decided(now: TestResults, e0: TestResults | None, deciding: Sequence[str]) -> TestResults:
+    """Add the verdict of the deciding tests, unless the report came with its own."""
+    if now.resolved is not None or not deciding:
+        return now
+    wanted = {name.rstrip("/") for name in deciding}
+
+    def narrowed(step: int, results: TestResults) -> ProgramVersion:
+        passed, failed, skipped = (
+            tuple(name for name in names if wanted & selectors_of(name))
+            for names in (results.passed, results.failed, results.skipped)
+        )
+        return ProgramVersion(step, tests=TestResults(passed, failed, skipped))
+
+    each_passes = wanted <= set().union(*map(selectors_of, now.passed))
+    none_fails = full_correctness(narrowed(0, now), narrowed(E0_STEP, e0 or TestResults()))
+    return dataclasses.replace(now, resolved=each_passes and bool(none_fails))
