@@ -1,14 +1,36 @@
 """A collection of runs."""
 
+import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Self, overload
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, overload
 
+from numpy.typing import ArrayLike
+
+from latentprog._files import PathLike
+from latentprog.trajectories.formats import native
+from latentprog.trajectories.loading import Loading
+from latentprog.trajectories.offloading import release
+from latentprog.trajectories.outcomes import outcomes_by_run
+from latentprog.trajectories.properties import Property, Timing
 from latentprog.trajectories.trajectory import Trajectory
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_log = logging.getLogger("latentprog")
 
 
 class TrajectoryDataset(Sequence[Trajectory]):
-    """Runs with distinct ids. Index it by position, slice or run id."""
+    """Runs with distinct ids. Index it by position, slice or run id.
+
+    Methods that change it return a new data set.
+
+    Attributes:
+        passed_over: The files that `load` found to hold no runs, such as reports and logs.
+        skipped: The files that `load(skip_invalid=True)` could not read, each with the cause.
+    """
 
     def __init__(self, runs: Iterable[Trajectory]) -> None:
         self._runs = tuple(runs)
@@ -17,6 +39,34 @@ class TrajectoryDataset(Sequence[Trajectory]):
             counts = Counter(run.id for run in self._runs)
             repeated = [run_id for run_id, count in counts.items() if count > 1]
             raise ValueError(f"Run ids must be unique, but these are duplicates: {repeated[:5]}.")
+        self.passed_over: list[Path] = []
+        self.skipped: dict[Path, str] = {}
+
+    @classmethod
+    def load(cls, path: PathLike, *, skip_invalid: bool = False, progress: bool = True) -> Self:
+        """Read a file or a folder tree of runs, in any supported format, plain or gzipped.
+
+        The content decides the format. Hidden files are ignored, and nothing is executed. Past
+        32 MiB, transcripts stay on disk and are read on demand, so leave the files in place.
+
+        Args:
+            path: A file or a folder. A run's id is its path from there, without the suffixes.
+            skip_invalid: Leave out truncated or malformed files and list them in `skipped`,
+                rather than stop at the first.
+            progress: Show a progress bar if loading takes long.
+        """
+        loading = Loading(Path(path).expanduser(), skip_invalid=skip_invalid, progress=progress)
+        runs = cls(loading.runs)
+        runs.passed_over, runs.skipped = loading.passed_over, loading.skipped
+        return runs
+
+    def save(self, path: PathLike) -> None:
+        """Write everything to one JSON Lines file, atomically. A name in ".gz" is gzipped."""
+        target = Path(path).expanduser().resolve()
+        if target.is_dir():
+            raise IsADirectoryError(f"{path} is a folder. Name a file, such as runs.jsonl.gz.")
+        release(target)
+        native.write(self, target, packed=str(path).lower().endswith(".gz"))
 
     @property
     def properties(self) -> tuple[str, ...]:
@@ -28,13 +78,117 @@ class TrajectoryDataset(Sequence[Trajectory]):
         tasks: dict[str, list[Trajectory]] = {}
         for run in self:
             if run.task_id is None:
-                raise ValueError(f"Run {run.id!r} has no task id.")
+                count = sum(other.task_id is None for other in self)
+                raise ValueError(
+                    f"Run {run.id!r} has no task id ({count} of {len(self)} runs have none). "
+                    "Splits keep a task's rollouts together, and a guess could leak. Give task ids "
+                    "with runs.with_task_ids({run_id: task_id}), or, if no two runs share a task, "
+                    "with runs.with_task_ids(lambda run: run.id)."
+                )
             tasks.setdefault(run.task_id, []).append(run)
         return tasks
 
     def filter(self, keep: Callable[[Trajectory], bool]) -> Self:
         """The runs for which `keep(run)` is true."""
-        return type(self)(run for run in self if keep(run))
+        return self._with_runs(run for run in self if keep(run))
+
+    def with_property(self, name: str, function: Property) -> Self:
+        """Add a property from `function(version, e0)`, which returns True, False or None."""
+        return self._with_runs(run.with_property(name, function) for run in self)
+
+    def with_labels(
+        self,
+        name: str,
+        labels: Mapping[str, ArrayLike | None] | Callable[[Trajectory], ArrayLike | None],
+    ) -> Self:
+        """Add a property from one value a step, or one value a run.
+
+        Args:
+            name: The property.
+            labels: A function of a run, or a mapping from run ids. Values are 0, 1, or NaN or None
+                for unknown. A run that the mapping leaves out keeps what it has, or is unknown.
+        """
+        given = self._for_each_run(labels)
+        return self._with_runs(
+            run.with_labels(name, given.get(run.id))
+            if run.id in given or name not in run.properties
+            else run
+            for run in self
+        )
+
+    def with_task_ids(self, task_ids: Mapping[str, str] | Callable[[Trajectory], str]) -> Self:
+        """Set task ids from a function of a run, or from a mapping from some or all run ids."""
+        given = self._for_each_run(task_ids)
+        return self._with_runs(run.with_task_id(given.get(run.id, run.task_id)) for run in self)
+
+    def with_outcomes(self, outcomes: PathLike | Mapping[str, Any]) -> Self:
+        """Add the property `resolved`, which has one value a run.
+
+        Args:
+            outcomes: A SWE-bench report; a mapping from run ids, task ids or files to True or
+                False; or a CSV file with a column `resolved` and a column `file`, `run_id` or
+                `instance_id`. A task id is refused if the task has several rollouts.
+        """
+        given = outcomes_by_run(self, outcomes)
+        missing = [r.id for r in self if r.id not in given and "resolved" not in r.properties]
+        if missing:
+            _log.warning(
+                f"{len(missing)} of {len(self)} runs have no outcome, such as {missing[0]!r}. "
+                "Their `resolved` is unknown."
+            )
+        return self.with_labels("resolved", given)
+
+    def summary(
+        self,
+        by: str | Callable[[Trajectory], Hashable] | None = None,
+        timing: Timing = "next_step",
+    ) -> "pd.DataFrame":
+        """Counts of runs, tasks, steps and edits, and the prevalence of each property.
+
+        A property's column is the share of 1s among the steps whose label is known, and
+        `<property>_known` is the share of steps whose label is known.
+
+        Args:
+            by: Gives one row a group: "model", "task_id", "exit_status", a key of the runs'
+                metadata, or a function of a run.
+            timing: See `Trajectory.labels`.
+        """
+        from latentprog.trajectories.summary import summarise  # pandas is slow to import
+
+        if by is None:
+            return summarise({"all": self}, self.properties, timing)
+        group_of = by if callable(by) else self._field(by)
+        groups: dict[Hashable, list[Trajectory]] = {}
+        for run in self:
+            groups.setdefault(group_of(run), []).append(run)
+        return summarise(groups, self.properties, timing)
+
+    def _field(self, name: str) -> Callable[[Trajectory], Any]:
+        attributes = ["model", "task_id", "exit_status"]
+        if name in attributes:
+            return lambda run: getattr(run, name)
+        keys = sorted({key for run in self for key in run.metadata})
+        if name not in keys:
+            raise ValueError(f"Cannot group by {name!r}. Choose from {attributes + keys}.")
+        return lambda run: run.metadata.get(name)
+
+    def _for_each_run(
+        self, values: Mapping[str, Any] | Callable[[Trajectory], Any]
+    ) -> dict[str, Any]:
+        if callable(values):
+            return {run.id: values(run) for run in self}
+        given = dict(values)
+        if unknown := [run_id for run_id in given if run_id not in self._by_id]:
+            raise ValueError(
+                f"These are not ids of runs in this data set: {unknown[:5]}. "
+                f"Its ids start with {list(self._by_id)[:3]}."
+            )
+        return given
+
+    def _with_runs(self, runs: Iterable[Trajectory]) -> Self:
+        changed = type(self)(runs)
+        changed.passed_over, changed.skipped = self.passed_over, self.skipped
+        return changed
 
     @overload
     def __getitem__(self, key: int | str) -> Trajectory: ...
@@ -42,11 +196,28 @@ class TrajectoryDataset(Sequence[Trajectory]):
     def __getitem__(self, key: slice) -> Self: ...
     def __getitem__(self, key: int | str | slice) -> Trajectory | Self:
         if isinstance(key, slice):
-            return type(self)(self._runs[key])
-        return self._by_id[key] if isinstance(key, str) else self._runs[key]
+            return self._with_runs(self._runs[key])
+        if not isinstance(key, str):
+            return self._runs[key]
+        if key not in self._by_id:
+            raise KeyError(f"No run has the id {key!r}. Ids start with {list(self._by_id)[:3]}.")
+        return self._by_id[key]
+
+    def __contains__(self, item: object) -> bool:
+        """Whether a run, or a run id, is in the data set."""
+        return item in self._by_id if isinstance(item, str) else item in self._runs
 
     def __iter__(self) -> Iterator[Trajectory]:
         return iter(self._runs)
 
     def __len__(self) -> int:
         return len(self._runs)
+
+    def __repr__(self) -> str:
+        tasks = len({run.task_id for run in self} - {None})
+        steps = sum(run.n_steps for run in self)
+        skipped = f", skipped_files={len(self.skipped)}" if self.skipped else ""
+        return (
+            f"TrajectoryDataset(runs={len(self)}, tasks={tasks}, steps={steps}, "
+            f"properties={list(self.properties)}{skipped})"
+        )

@@ -53,7 +53,10 @@ PROPERTIES: dict[str, Property] = {
 def _failing(now: TestResults, e0: TestResults) -> set[str]:
     """The tests that fail, error or vanish, or that ran at e0 and are now skipped."""
     expected = _failing_at_e0(now, e0).union(e0.passed, set(e0.skipped).difference(now.skipped))
-    return expected.difference(now.passed).union(now.failed)
+    vanished = expected.difference(now.passed, now.failed)
+    # A file that can no longer be collected is counted through the tests that went with it.
+    counted = {name.partition("::")[0] for name in vanished if "::" in name}
+    return vanished.union(name for name in now.failed if name not in counted or name in expected)
 
 
 def _failing_at_e0(now: TestResults, e0: TestResults) -> set[str]:

@@ -52,7 +52,7 @@ class RecordedTokens:
 
 
 def compact_turns(turns: Iterable[tuple[list[int], list[int]]]) -> tuple[StepTokens, ...]:
-    """Store each step's whole prompt and reply without repeats. `RecordedTokens.turns` undoes it."""
+    """Store each step's prompt and reply without repeats. `RecordedTokens.turns` undoes it."""
     steps = []
     sequence: list[int] = []
     for prompt, generated in turns:

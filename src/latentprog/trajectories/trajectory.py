@@ -4,7 +4,9 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise, takewhile
+from pathlib import Path
 from typing import Any, Self, get_args
 
 import numpy as np
@@ -42,6 +44,9 @@ class Trajectory:
         exit_status: How the run ended, in its agent's words.
         model: The model that drove the agent.
         metadata: Anything else, as small JSON values.
+
+    Attributes:
+        source: The agent's file that the run was loaded from, if any. It is not saved.
     """
 
     def __init__(
@@ -66,6 +71,7 @@ class Trajectory:
         self.exit_status = exit_status
         self.model = model
         self.metadata = dict(metadata or {})
+        self.source: Path | None = None
         turns = sum(message.role == "assistant" for message in messages)
         self.n_steps = turns if n_steps is None else n_steps
         if messages and turns != self.n_steps:
@@ -135,7 +141,12 @@ class Trajectory:
     @property
     def properties(self) -> tuple[str, ...]:
         """The names that this run has labels for."""
-        return tuple(self._states | self.step_labels)
+        known = {
+            name: states
+            for name, states in self._states.items()
+            if name not in PROPERTIES or not np.isnan(states).all()
+        }
+        return tuple(known | self.step_labels)
 
     def labels(self, name: str, timing: Timing = "next_step") -> Float[np.ndarray, " step"]:
         """A property's value at each step: 1.0, 0.0, or NaN where it is unknown.
@@ -168,39 +179,59 @@ class Trajectory:
     def with_property(self, name: str, function: Property) -> Self:
         """Add a property from `function(version, e0)`, which returns True, False or None."""
         versions = self.versions
-        has_e0 = versions and versions[0].step == E0_STEP
-        e0 = versions[0] if has_e0 else ProgramVersion(E0_STEP)
+        if not versions:
+            return self.with_labels(name, None)
+        e0 = versions[0] if versions[0].step == E0_STEP else ProgramVersion(E0_STEP)
+        values = [self._checked_labels(name, function(version, e0), 1)[0] for version in versions]
+        add = partial(_add_property, name, [None if np.isnan(v) else bool(v) for v in values])
+        others = {key: labels for key, labels in self.step_labels.items() if key != name}
+        run = self.replace(versions=add(self.contents).versions, labels=others)
+        return self._as_stored(run, add)
 
-        def labelled(version: ProgramVersion) -> ProgramVersion:
-            value = self._checked_labels(name, function(version, e0), length=1)[0]
-            label = None if np.isnan(value) else bool(value)
-            return dataclasses.replace(version, properties=version.properties | {name: label})
-
-        others = {key: values for key, values in self.step_labels.items() if key != name}
-        return self.replace(versions=[labelled(version) for version in versions], labels=others)
+    def with_task_id(self, task_id: str | None) -> Self:
+        """The same run on another task."""
+        run = copy.copy(self)
+        run.task_id = None if task_id is None else str(task_id)
+        return run
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some of the constructor's arguments changed."""
         contents = self.contents
-        arguments: dict[str, Any] = {
+        bulky = {part.name: getattr(contents, part.name) for part in dataclasses.fields(contents)}
+        arguments: dict[str, Any] = bulky | {
             "id": self.id,
             "task_id": self.task_id,
-            "messages": contents.messages,
-            "tools": contents.tools,
-            "tokens": contents.tokens,
-            "versions": contents.versions,
             "labels": self.step_labels,
-            "n_steps": None if "messages" in changes else self.n_steps,
+            "n_steps": None if changes.get("messages") else self.n_steps,
             "exit_status": self.exit_status,
             "model": self.model,
             "metadata": self.metadata,
         }
-        return type(self)(**(arguments | changes))
+        run = type(self)(**(arguments | changes))
+        run.source = self.source
+        changed = {name: getattr(run, name) for name in bulky if name in changes}
+        if "messages" in changed:
+            return run
+        return self._as_stored(run, partial(dataclasses.replace, **changed))
 
     def offloaded(self, read: Callable[[], Contents]) -> Self:
         """A copy that holds only ids and labels, and calls `read` for its contents."""
         run = copy.copy(self)
         run._contents = read
+        return run
+
+    def _as_stored(self, run: Self, change: Callable[[Contents], Contents]) -> Self:
+        """Leave a changed copy of this run on disk, if this run is there."""
+        read = self._contents
+        return run if isinstance(read, Contents) else run.offloaded(lambda: change(read()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Another process cannot count on this one's files.
+        return self.__dict__ | {"_contents": self.contents}
+
+    def __copy__(self) -> Self:
+        run = object.__new__(type(self))
+        run.__dict__.update(self.__dict__)
         return run
 
     def _checked_labels(
@@ -226,3 +257,11 @@ class Trajectory:
             f"Trajectory({self.id!r}, task_id={self.task_id!r}, steps={self.n_steps}, "
             f"edits={len(self.edit_steps)}, exit_status={self.exit_status!r})"
         )
+
+
+def _add_property(name: str, values: list[bool | None], contents: Contents) -> Contents:
+    versions = tuple(
+        dataclasses.replace(version, properties=version.properties | {name: value})
+        for version, value in zip(contents.versions, values, strict=True)
+    )
+    return dataclasses.replace(contents, versions=versions)

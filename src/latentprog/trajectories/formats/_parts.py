@@ -1,0 +1,122 @@
+"""What the readers share: chat messages as OpenAI's API writes them, tool calls and diffs."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from latentprog.trajectories.json_files import parse
+from latentprog.trajectories.messages import Message, Role, ToolCall
+from latentprog.trajectories.versions import E0_STEP, ProgramVersion
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "ai": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+_SHELLS = {"bash", "Bash", "execute_bash", "run", "run_shell_command", "shell", "terminal"}
+
+
+def role_of(name: str) -> Role:
+    if name not in _ROLES:
+        raise ValueError(f"a message has the role {name!r}, not one of {', '.join(_ROLES)}")
+    return _ROLES[name]
+
+
+def text_of(content: Any) -> str:
+    """The text of a string, of null, or of a list of parts. Images have none."""
+    if isinstance(content, str):
+        return content
+    if content is None:
+        return ""
+    if not isinstance(content, list):
+        raise ValueError(f"a message's content is not text or a list of parts: {content!r:.60}")
+    return "".join(part if isinstance(part, str) else part.get("text") or "" for part in content)
+
+
+def optional_text(value: Any) -> str | None:
+    return None if value is None else str(value)
+
+
+def reasoning_of(message: Mapping[str, Any]) -> str | None:
+    """The reasoning that a provider returned beside a reply's content."""
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    if isinstance(reasoning, str):
+        return reasoning
+    blocks = message.get("thinking_blocks")
+    return "".join(block.get("thinking") or "" for block in blocks) or None if blocks else None
+
+
+def split_reasoning(text: str, reasoning: str | None) -> tuple[str, str | None]:
+    """The visible text and the reasoning of a reply that may open with a `<think>` block."""
+    if text.startswith("<think>") and (end := text.find("</think>")) > 0:
+        return text[end + len("</think>") :].lstrip("\n"), reasoning or text[len("<think>") : end]
+    return text, reasoning
+
+
+def decoded(value: Any) -> Any:
+    """A field that some writers store as JSON text."""
+    return parse(value.encode()) if isinstance(value, str) and value else value
+
+
+def tool_call(
+    name: str,
+    arguments: Any,
+    id: str | None = None,
+    inline: bool = False,
+    returncode: int | None = None,
+) -> ToolCall:
+    """A call whose arguments are an object, or the JSON text of one."""
+    if isinstance(arguments, str):
+        try:
+            parsed = parse(arguments.encode())
+        except ValueError:
+            parsed = None
+        if not isinstance(parsed, dict):
+            return ToolCall(name, arguments, id, inline)
+        arguments = parsed
+    arguments = arguments or {}
+    command = arguments.get("command") if name in _SHELLS else None
+    return ToolCall(
+        name, arguments, id, inline, command if isinstance(command, str) else None, returncode
+    )
+
+
+def openai_calls(
+    message: Mapping[str, Any], returncodes: Mapping[str | None, int | None] = {}
+) -> tuple[ToolCall, ...]:
+    """A message's `tool_calls`, with the return codes that are known by call id."""
+    calls = []
+    for call in message.get("tool_calls") or ():
+        function, id = call.get("function") or call, call.get("id")
+        arguments = function.get("arguments")
+        calls.append(tool_call(function["name"], arguments, id, False, returncodes.get(id)))
+    return tuple(calls)
+
+
+def observation(role: str, content: Any, call_id: str | None = None) -> Message:
+    """A message that the model did not write."""
+    return Message(role_of(role), text_of(content), None, (), call_id)
+
+
+def small_fields(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers, flags and short strings of an object, which are cheap to keep as metadata."""
+    return {
+        key: value
+        for key, value in row.items()
+        if isinstance(value, int | float) or (isinstance(value, str) and len(value) <= 200)
+    }
+
+
+def versions_from_diffs(diffs: Iterable[str | None]) -> list[ProgramVersion]:
+    """e0 and a version at each change of the cumulative diff. None means that a step has none."""
+    versions: list[ProgramVersion] = []
+    for step, diff in enumerate(diffs):
+        if diff is not None:
+            versions = versions or [ProgramVersion(E0_STEP, "")]
+            if diff != versions[-1].patch:
+                versions.append(ProgramVersion(step, text_of(diff)))
+    return versions

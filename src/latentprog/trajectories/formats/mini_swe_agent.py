@@ -1,0 +1,169 @@
+"""mini-swe-agent: v1's fenced commands, and v2's text, tool calls and Responses API."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from latentprog.trajectories.formats._parts import (
+    observation,
+    openai_calls,
+    optional_text,
+    reasoning_of,
+    text_of,
+    tool_call,
+)
+from latentprog.trajectories.messages import Message, ToolCall
+from latentprog.trajectories.trajectory import Trajectory
+
+NAME = "mini-swe-agent"
+
+# What v2 offers a model that calls tools. Its files do not hold it, but the model saw it.
+BASH_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "bash",
+        "description": "Execute a bash command",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "command": {"type": "string", "description": "The bash command to execute"}
+            },
+            "required": ["command"],
+        },
+    },
+}
+
+_V1_ACTION = r"```bash\s*\n(.*?)\n```"
+_V1_REFUSAL = "Please always provide EXACTLY ONE"
+_RETURNCODE = re.compile(r"<returncode>(-?\d+)</returncode>")
+_FOR_REPLAY = ("image", "cwd", "env", "timeout", "interpreter")
+
+
+def matches(data: Any) -> bool:
+    if not isinstance(data, dict):
+        return False
+    if str(data.get("trajectory_format")).startswith(NAME):
+        return True
+    # The earliest files have no format tag.
+    return (
+        "messages" in data and isinstance(data.get("info"), dict) and "submission" in data["info"]
+    )
+
+
+def to_trajectory(data: Mapping[str, Any], *, id: str, task_id: str | None = None) -> Trajectory:
+    """Turn what `agent.serialize()` returns, or a saved file holds, into a run.
+
+    Args:
+        data: It is not changed.
+        id: The run's id.
+        task_id: By default, the `instance_id` that a batch runner adds.
+    """
+    info = data.get("info") or {}
+    config = info.get("config") or {}
+    environment = config.get("environment") or {}
+    is_v1 = data.get("trajectory_format") in (None, "mini-swe-agent-1")
+    if is_v1:
+        messages = v1_messages(data["messages"], (config.get("agent") or {}).get("action_regex"))
+    else:
+        messages = v2_messages(data["messages"])
+    calls_tools = any(not call.inline for message in messages for call in message.tool_calls)
+    return Trajectory(
+        id,
+        task_id=data.get("instance_id") if task_id is None else task_id,
+        messages=messages,
+        tools=[BASH_TOOL] if calls_tools else [],
+        exit_status=optional_text(info.get("exit_status")),
+        model=optional_text((config.get("model") or {}).get("model_name")),
+        metadata={
+            "format": f"{NAME}-v{1 if is_v1 else 2}",
+            "environment": {key: environment[key] for key in _FOR_REPLAY if key in environment},
+        },
+    )
+
+
+def v1_messages(entries: Sequence[Mapping[str, Any]], pattern: str | None = None) -> list[Message]:
+    """A turn with exactly one fence ran it. Any other turn stays in the run, without a call."""
+    messages = []
+    for index, entry in enumerate(entries):
+        if entry["role"] != "assistant":
+            messages.append(observation(entry["role"], entry["content"]))
+            continue
+        content = text_of(entry["content"])
+        answer = text_of(entries[index + 1]["content"]) if index + 1 < len(entries) else ""
+        commands = re.findall(pattern or _V1_ACTION, content, re.DOTALL)
+        calls: tuple[ToolCall, ...] = ()
+        if len(commands) == 1 and not answer.startswith(_V1_REFUSAL):
+            returned = _RETURNCODE.match(answer)
+            calls = (_inline_call(commands[0].strip(), int(returned[1]) if returned else None),)
+        messages.append(Message("assistant", content, _reasoning(entry), calls))
+    return messages
+
+
+def v2_messages(entries: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """The conversation, without the closing "exit" entry, which no model saw."""
+    messages = []
+    for index, entry in enumerate(entries):
+        if _is_turn(entry):
+            messages.append(_v2_turn(entry, _results(entries, index + 1)))
+        elif entry.get("type") == "function_call_output":
+            messages.append(observation("tool", entry["output"], entry["call_id"]))
+        elif entry["role"] != "exit":
+            call_id = entry.get("tool_call_id")
+            messages.append(observation(entry["role"], entry.get("content"), call_id))
+    return messages
+
+
+def _is_turn(entry: Mapping[str, Any]) -> bool:
+    return entry.get("role") == "assistant" or entry.get("object") == "response"
+
+
+def _results(entries: Sequence[Mapping[str, Any]], start: int) -> list[tuple[str | None, int]]:
+    """The call id and return code of each result up to the next turn."""
+    results = []
+    for index in range(start, len(entries)):
+        entry = entries[index]
+        if _is_turn(entry):
+            break
+        extra = entry.get("extra")
+        if extra and "returncode" in extra:
+            results.append((entry.get("tool_call_id") or entry.get("call_id"), extra["returncode"]))
+    return results
+
+
+def _v2_turn(entry: Mapping[str, Any], results: list[tuple[str | None, int]]) -> Message:
+    if entry.get("object") == "response":
+        return _responses_turn(entry["output"], dict(results))
+    calls = openai_calls(entry, dict(results))
+    if not calls:
+        returncodes = (returncode for _, returncode in results)
+        actions = (entry.get("extra") or {}).get("actions") or ()
+        calls = tuple(
+            _inline_call(action["command"], next(returncodes, None)) for action in actions
+        )
+    return Message("assistant", text_of(entry.get("content")), _reasoning(entry), calls)
+
+
+def _responses_turn(items: list[dict[str, Any]], returncodes: dict[str | None, int]) -> Message:
+    content, reasoning, calls = "", "", []
+    for item in items:
+        if item["type"] == "message":
+            content += text_of(item["content"])
+        elif item["type"] == "reasoning":
+            reasoning += text_of(item.get("content") or item.get("summary"))
+        elif item["type"] == "function_call":
+            id = item["call_id"]
+            calls.append(tool_call(item["name"], item["arguments"], id, False, returncodes.get(id)))
+    return Message("assistant", content, reasoning or None, tuple(calls))
+
+
+def _inline_call(command: str, returncode: int | None) -> ToolCall:
+    return ToolCall("bash", {"command": command}, None, True, command, returncode)
+
+
+def _reasoning(entry: Mapping[str, Any]) -> str | None:
+    """Some runs keep it only in their copy of the provider's whole response."""
+    response = (entry.get("extra") or {}).get("response")
+    choices = response.get("choices") if isinstance(response, dict) else None
+    return reasoning_of(entry) or (
+        reasoning_of(choices[0].get("message") or {}) if choices else None
+    )

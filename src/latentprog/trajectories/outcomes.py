@@ -1,0 +1,171 @@
+"""Whether each run resolved its task, from a SWE-bench report, a CSV file or a mapping."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from latentprog._files import PathLike
+from latentprog.trajectories.json_files import MAX_VALUE_BYTES, parse, unpacked, without_suffixes
+from latentprog.trajectories.trajectory import Trajectory
+
+Key = Literal["file", "run", "task"]
+
+# Column names, from the most specific to the least. An "id" may be any of the three.
+_KEY_COLUMNS: dict[str, Key | None] = {
+    **dict.fromkeys(["file", "file_name", "filename", "path"], "file"),
+    **dict.fromkeys(["run_id", "run"], "run"),
+    **dict.fromkeys(["instance_id", "task_id", "instance", "task"], "task"),
+    "id": None,
+}
+_OUTCOME_COLUMNS = ("resolved", "outcome")
+# Spreadsheets write TRUE and FALSE in their user's language.
+_TRUE = "true t yes y resolved pass passed wahr vrai verdadero verdadeiro vero waar"
+_FALSE = "false f no n unresolved fail failed falsch faux falso onwaar"
+_UNKNOWN = "na n/a #n/a <na> nan none null unknown - – —"
+_WORDS: dict[str, bool | None] = {
+    **dict.fromkeys(_TRUE.split(), True),
+    **dict.fromkeys(_FALSE.split(), False),
+    **dict.fromkeys(["", *_UNKNOWN.split()], None),
+}
+
+
+class _Entry(NamedTuple):
+    name: str
+    outcome: Any
+    place: str
+    task_id: str | None = None
+
+
+def outcomes_by_run(
+    runs: Sequence[Trajectory], source: PathLike | Mapping[str, Any]
+) -> dict[str, bool | None]:
+    """The outcome of each run that the source names, by run id."""
+    try:
+        key, entries = _read(source)
+        return _assign(runs, key or _key_of(runs, entries), entries)
+    except (ValueError, csv.Error) as error:
+        origin = "the mapping" if hasattr(source, "items") else source
+        raise ValueError(f"Cannot take outcomes from {origin}: {error}.") from error
+
+
+def _read(source: Any) -> tuple[Key | None, list[_Entry]]:
+    if hasattr(source, "items"):  # a pandas Series is no Mapping
+        return _from_mapping(dict(source.items()))
+    with unpacked(Path(source).expanduser()) as stream:
+        raw = stream.read(MAX_VALUE_BYTES + 1)
+    if len(raw) > MAX_VALUE_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_VALUE_BYTES >> 20} MiB")
+    text = raw.decode(json.detect_encoding(raw), errors="replace")
+    return _from_mapping(parse(text.encode())) if text.lstrip()[:1] == "{" else _from_table(text)
+
+
+def _from_mapping(data: Mapping[str, Any]) -> tuple[Key | None, list[_Entry]]:
+    if "resolved_ids" in data:
+        # A task in "error_ids" was not evaluated, so it stays unknown.
+        lists = {"resolved_ids": True, "unresolved_ids": False, "empty_patch_ids": False}
+        return "task", [
+            _Entry(str(task_id), outcome, name)
+            for name, outcome in lists.items()
+            for task_id in data.get(name) or ()
+        ]
+    entries = [_Entry(str(name), value, f"the key {name!r}") for name, value in data.items()]
+    if entries and all(isinstance(e.outcome, dict) and "resolved" in e.outcome for e in entries):
+        return None, [entry._replace(outcome=entry.outcome["resolved"]) for entry in entries]
+    return None, entries
+
+
+def _from_table(text: str) -> tuple[Key | None, list[_Entry]]:
+    """The header is the first row, under any usual delimiter, that has the columns we need."""
+    for delimiter in ",;\t|":
+        rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+        for header in rows:
+            names = ["_".join(cell.lower().replace("-", " ").split()) for cell in header]
+            keys = [name for name in _KEY_COLUMNS if name in names]
+            outcome = next((name for name in _OUTCOME_COLUMNS if name in names), None)
+            if keys and outcome:
+                break
+        else:
+            continue
+        if names.count(outcome) > 1 or names.count(keys[0]) > 1:
+            raise ValueError(f"its header repeats the column {outcome!r} or {keys[0]!r}")
+        task = next((name for name in keys if _KEY_COLUMNS[name] == "task"), "")
+        entries = []
+        for row in rows:
+            cells = dict(zip(names, map(str.strip, row), strict=False))
+            if name := cells.get(keys[0]):
+                place = f"line {rows.line_num}"
+                entries.append(_Entry(name, cells.get(outcome), place, cells.get(task)))
+        return _KEY_COLUMNS[keys[0]], entries
+    raise ValueError(
+        f"it is not a SWE-bench report, and has no header row with a column "
+        f"{' or '.join(_OUTCOME_COLUMNS)} and one of {', '.join(_KEY_COLUMNS)}"
+    )
+
+
+def _key_of(runs: Sequence[Trajectory], entries: list[_Entry]) -> Key:
+    """What bare names stand for. A task's first rollout often has the task's id as its own."""
+    names = {entry.name for entry in entries}
+    task_ids = {run.task_id for run in runs}
+    if any(run.id in names and run.id not in task_ids for run in runs):
+        return "run"
+    return "task" if names & task_ids else "file"
+
+
+def _names(run: Trajectory, key: Key) -> Iterable[str | None]:
+    if key != "file":
+        return [run.id if key == "run" else run.task_id]
+    # Paths in a table may start at any folder above the file.
+    paths = [_plain_path(str(path)) for path in (run.source, run.metadata.get("file")) if path]
+    splits = [path.split("/") for path in paths]
+    return {"/".join(parts[start:]) for parts in splits for start in range(len(parts))}
+
+
+def _plain_path(path: str) -> str:
+    return without_suffixes(path.replace("\\", "/")).removeprefix("./")
+
+
+def _assign(runs: Sequence[Trajectory], key: Key, entries: list[_Entry]) -> dict[str, bool | None]:
+    named: dict[str | None, list[Trajectory]] = {}
+    for run in runs:
+        for name in _names(run, key):
+            named.setdefault(name, []).append(run)
+    outcomes: dict[str, bool | None] = {}
+    for entry in entries:
+        found = named.get(_plain_path(entry.name) if key == "file" else entry.name, [])
+        if len(found) > 1:
+            raise ValueError(
+                f"the {key} {entry.name!r} ({entry.place}) is ambiguous: it has {len(found)} "
+                f"rollouts, such as {found[0].id!r} and {found[1].id!r}. Name each by its run id "
+                "or its file's path, or attach outcomes to one folder of rollouts at a time"
+            )
+        for run in found:
+            if entry.task_id and run.task_id not in (None, entry.task_id):
+                raise ValueError(
+                    f"{entry.place} puts {entry.name!r} on task {entry.task_id!r}, "
+                    f"but that run is on {run.task_id!r}"
+                )
+            outcome = _outcome(entry)
+            if outcomes.setdefault(run.id, outcome) != outcome:
+                raise ValueError(f"{entry.place} gives {entry.name!r} a second, different outcome")
+    if not outcomes:
+        raise ValueError(
+            f"none of its names, such as {[entry.name for entry in entries[:3]]}, fits a run. The "
+            f"first runs' ids and task ids are {[(run.id, run.task_id) for run in runs[:3]]}"
+        )
+    return outcomes
+
+
+def _outcome(entry: _Entry) -> bool | None:
+    word = str(entry.outcome).strip().lower()
+    if word in _WORDS:
+        return _WORDS[word]
+    whole, _, decimals = word.replace(",", ".").partition(".")
+    if whole in ("0", "1") and not decimals.strip("0"):
+        return whole == "1"
+    raise ValueError(
+        f"{entry.place} has the outcome {entry.outcome!r:.60}. "
+        "Write true or false (or 1 or 0), or leave it empty if it is unknown"
+    )
