@@ -1,0 +1,6 @@
+from .anonymizing import anonymize as anonymize
+from .corpus import ProgramCorpus as ProgramCorpus
+from .embedding_pass import embed as embed
+from .embeddings import Embeddings as Embeddings
+from .programs import Program as Program
+from .readouts import build_prompt as build_prompt

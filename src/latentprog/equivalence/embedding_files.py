@@ -1,0 +1,102 @@
+"""A folder of embeddings: a manifest, and a safetensors file for each task.
+
+A task's file is named by a digest of its tokens and spans. So a file can never serve a program
+that has changed, and a corpus that grows or is edited records only the tasks that differ.
+"""
+
+import json
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from latentprog._files import StoredFormat, atomic_path, write_text
+
+MANIFEST_FORMAT = StoredFormat("latentprog.embeddings", 1)
+TASK_FORMAT = StoredFormat("latentprog.embeddings.task", 1)
+MANIFEST_NAME = "embeddings.json"
+
+
+class Settings(BaseModel):
+    """All that must stay the same for a folder's files to belong together."""
+
+    model_fingerprint: str
+    dtype: str
+    n_blocks: int
+    layers: tuple[int, ...]
+    readouts: tuple[str, ...]
+    template: str
+
+
+class ProgramEntry(BaseModel):
+    index: int
+    algorithm: str
+    implementation: str
+    language: str
+    prompt: str
+
+
+class TaskEntry(BaseModel):
+    id: str
+    digest: str = Field(pattern=r"^[0-9a-f]+$")
+    programs: list[ProgramEntry]
+
+
+class Manifest(BaseModel):
+    model: str
+    settings: Settings
+    tasks: list[TaskEntry]
+
+
+def task_path(folder: Path, task: TaskEntry) -> Path:
+    return folder / f"{task.digest}.safetensors"
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Start or resume a folder, unless it holds files that were made with other settings."""
+    if any(folder.glob("*.safetensors")):
+        stored = read_manifest(folder).settings
+        if changes := [
+            f"{name} is {getattr(stored, name)!r} there and {value!r} here"
+            for name, value in manifest.settings
+            if getattr(stored, name) != value
+        ]:
+            raise ValueError(
+                f"{folder} holds other embeddings: {'; '.join(changes)}. Use another folder."
+            )
+    write_text(folder / MANIFEST_NAME, json.dumps(MANIFEST_FORMAT.tag | manifest.model_dump()))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_NAME
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder} is not a folder of embeddings: it has no {path.name}.")
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    MANIFEST_FORMAT.check(content, path)
+    try:
+        return Manifest.model_validate(content)
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+
+
+def write_task(folder: Path, task: TaskEntry, activations: Tensor) -> None:
+    with atomic_path(task_path(folder, task)) as partial:
+        save_file({"activations": activations}, partial, TASK_FORMAT.tag | {"task": task.id})
+
+
+def read_task(folder: Path, task: TaskEntry) -> Tensor:
+    path = task_path(folder, task)
+    try:
+        with safe_open(path, framework="pt") as file:
+            TASK_FORMAT.check(file.metadata(), path)
+            activations: Tensor = file.get_tensor("activations")
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path}, of task {task.id!r}, is damaged ({error}). Delete it and call `embed` again."
+        ) from error
+    return activations

@@ -1,0 +1,12 @@
+"""Scores on plain arrays."""
+
+
+from .geometry import cka as cka
+from .geometry import cka_null as cka_null
+from .geometry import clsa as clsa
+from .geometry import clsa_null as clsa_null
+from .geometry import rsa as rsa
+from .geometry import rsa_null as rsa_null
+from .retrieval import cross_language_top1 as cross_language_top1
+from .retrieval import recall_at_k as recall_at_k
+from .retrieval import two_way_choice as two_way_choice

@@ -1,0 +1,98 @@
+"""Algorithm contrasts, held as inner products so that no later step depends on the width."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Self
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from .alignments import Block, CosineAlignment, PairAlignment, ranked, u_centred
+
+
+def as_float64(values: ArrayLike | Tensor) -> Tensor:
+    """A float64 tensor without gradient, on the device of `values` if that is a tensor."""
+    if isinstance(values, Tensor):
+        return values.detach().double()
+    return torch.from_numpy(np.array(values, dtype=np.float64))
+
+
+@dataclass(frozen=True)
+class Contrasts:
+    """The inner products of all contrasts, where each is present, and the task of each."""
+
+    gram: Float[Tensor, "language contrast language contrast"]
+    present: Bool[np.ndarray, "language contrast"]
+    tasks: Int[np.ndarray, " contrast"]
+
+    @classmethod
+    def of(cls, h: ArrayLike | Tensor) -> Self:
+        """From activations [task, algorithm, implementation, language, d], NaN where missing."""
+        values = as_float64(h)
+        if values.ndim != 5 or values.shape[1] < 2 or values.shape[3] < 2:
+            raise ValueError(
+                "h must be [task, algorithm, implementation, language, d], with at least two "
+                f"algorithms and two languages; got shape {tuple(values.shape)}."
+            )
+        exists = values.sum(-1).isfinite()
+        if not values[~exists].isnan().all():
+            raise ValueError("Each program's vector in h must be finite, or all NaN if missing.")
+        counts = exists.sum(2)
+        means = values.nansum(2) / counts.clamp(min=1)[..., None]
+        first, second = torch.triu_indices(values.shape[1], values.shape[1], 1)
+        contrasts = (means[:, first] - means[:, second]).flatten(0, 1).transpose(0, 1)
+        present = (counts[:, first] * counts[:, second] > 0).flatten(0, 1).T.cpu().numpy()
+        if present.sum(0).max(initial=0) < 2:
+            raise ValueError("No task in h has the same two algorithms in two languages.")
+        flat = contrasts.flatten(0, 1)
+        tasks = np.repeat(np.arange(len(values)), len(first))
+        return cls((flat @ flat.T).view(*present.shape, *present.shape), present, tasks)
+
+    def among(self, tasks: Bool[np.ndarray, " task"]) -> Self:
+        """The contrasts of the marked tasks. Tasks keep their numbers."""
+        return replace(self, present=self.present & tasks[self.tasks])
+
+    def clsa(self) -> CosineAlignment:
+        cosines = self._cosines()
+        return CosineAlignment(
+            [
+                (self.tasks[rows], torch.stack([cosines[a, rows, b][:, rows] for a, b in pairs]))
+                for rows, pairs in self._language_pairs(least=1)
+            ]
+        )
+
+    def rsa(self) -> PairAlignment:
+        return PairAlignment(self._within_languages(self._cosines(), ranked, least=3))
+
+    def cka(self) -> PairAlignment:
+        return PairAlignment(self._within_languages(self.gram, u_centred, least=4))
+
+    def _cosines(self) -> Float[Tensor, "language contrast language contrast"]:
+        norms = torch.einsum("lclc->lc", self.gram).sqrt()
+        scale = torch.where(norms > 0, 1 / norms, 0)
+        return self.gram * scale * scale[..., None, None]
+
+    def _within_languages(
+        self, table: Tensor, transform: Callable[[Tensor], Tensor], least: int
+    ) -> list[Block]:
+        blocks = []
+        for rows, pairs in self._language_pairs(least):
+            own = {a: transform(table[a, rows, a][:, rows]) for a in set().union(*pairs)}
+            first, second = (
+                torch.stack([own[a] for a in side]) for side in zip(*pairs, strict=True)
+            )
+            blocks.append((self.tasks[rows], first, second))
+        return blocks
+
+    def _language_pairs(self, least: int) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """The language pairs, gathered by the contrasts that both have: at least `least`."""
+        pairs = defaultdict(list)
+        for a, b in combinations(range(len(self.present)), 2):
+            shared = np.flatnonzero(self.present[a] & self.present[b])
+            pairs[tuple(shared.tolist())].append((a, b))
+        return [(list(rows), members) for rows, members in pairs.items() if len(rows) >= least]
