@@ -16,7 +16,7 @@ from latentprog.recording.models import Hidden, ResidualStream
 
 ChunkSize = int | Literal["auto"] | None
 
-# Small enough for a CPU's caches and for eager attention's score matrix; large enough to fill a GPU.
+# The small one suits a CPU's caches and eager attention's score matrix; the large one fills a GPU.
 SMALL_CHUNK, LARGE_CHUNK = 512, 4096
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 # Other recurrent layers may ignore their cached state when given several tokens, with no error.
@@ -108,14 +108,11 @@ class Forward:
                 raise _Done
 
         device = self.stream.device
-        options = {
-            "use_cache": cache is not None,
-            "past_key_values": cache,
+        options: dict[str, Any] = {"use_cache": cache is not None}
+        if cache is not None:
             # Counted here: after an early exit, a cache may not know its own length.
-            "position_ids": torch.arange(start, start + ids.shape[1], device=device)[None],
-        }
-        if cache is None:
-            options = {"use_cache": False}
+            positions = torch.arange(start, start + ids.shape[1], device=device)
+            options |= {"past_key_values": cache, "position_ids": positions[None]}
         hooks = {layer: partial(keep, layer) for layer in self.layers}
         with self.stream.evaluating(), self.stream.hooks(hooks), suppress(_Done):
             self.stream.decoder(

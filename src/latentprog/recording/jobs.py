@@ -18,7 +18,7 @@ from latentprog._jobs import map_jobs
 from latentprog.recording.forward import Forward
 from latentprog.recording.planning import Plan
 from latentprog.recording.prefixes import read_contexts
-from latentprog.recording.run_files import DamagedFileError
+from latentprog.recording.run_files import DamagedFileError, remove_abandoned_writes
 from latentprog.recording.store import ActivationStore
 from latentprog.trajectories import Trajectory
 
@@ -86,16 +86,21 @@ def record_tasks(
     forward: Forward, store: ActivationStore, tasks: Mapping[str, list[Plan]], progress: bool
 ) -> None:
     """Record every task. Processes that are given the same tasks divide them between them."""
+    remove_abandoned_writes(store.path / "rows")
     work = partial(_record_task, forward, store)
-    done = map_jobs(partial(work, wait=False), tasks, description="Recording", progress=progress)
+    jobs = {name: (name, plans) for name, plans in tasks.items()}
+    done = map_jobs(partial(work, wait=False), jobs, description="Recording", progress=progress)
     # Another process held these. It has finished them, or will, or was killed.
-    taken = {name: plans for name, plans in tasks.items() if not done[name]}
+    taken = {name: job for name, job in jobs.items() if not done[name]}
     map_jobs(partial(work, wait=True), taken, description="Waiting for others", progress=progress)
 
 
-def _record_task(forward: Forward, store: ActivationStore, plans: list[Plan], wait: bool) -> bool:
-    name = hashlib.sha256(plans[-1].info.run_id.encode()).hexdigest()[:16]
-    with suppress(Timeout), FileLock(store.path / "locks" / name, blocking=wait):
+def _record_task(
+    forward: Forward, store: ActivationStore, task: tuple[str, list[Plan]], wait: bool
+) -> bool:
+    name, plans = task
+    lock = store.path / "locks" / hashlib.sha256(name.encode()).hexdigest()[:16]
+    with suppress(Timeout), FileLock(lock, blocking=wait):
         _record_runs(forward, store, [plan for plan in plans if plan.info.run_id not in store])
         return True
     return False

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 import torch
@@ -28,6 +28,9 @@ from latentprog.recording.prefixes import Context, read_contexts
 from latentprog.recording.settings import SETTINGS_FILE, StoreSettings
 from latentprog.recording.store import ActivationStore
 from latentprog.trajectories import Trajectory, TrajectoryDataset
+
+if TYPE_CHECKING:
+    from latentprog.equivalence import Embeddings, ProgramCorpus
 
 N_DEFAULT_LAYERS = 5
 
@@ -159,6 +162,14 @@ class ActivationRecorder:
         check_finite(means, "The model's activations")
         return means
 
+    def embed(
+        self, corpus: "ProgramCorpus", path: PathLike | None = None, **options: Any
+    ) -> "Embeddings":
+        """Four readouts of each program at `pooled_layers`. See `latentprog.equivalence.embed`."""
+        from latentprog.equivalence import embed  # that package builds on this one
+
+        return embed(self, corpus, path, **options)
+
     def record(
         self,
         runs: Iterable[Trajectory],
@@ -203,7 +214,8 @@ class ActivationRecorder:
             if store.settings.options is None and len(store):
                 raise ValueError(f"{store.path} holds rows made elsewhere. Use another folder.")
             store.settings.check_agrees(settings, store.path)
-            todo = jobs.unrecorded(store, runs, too_long)
+            if not (todo := jobs.unrecorded(store, runs, too_long)):
+                return store
 
         by_id = {run.id: run for run in todo}
         plan_run = partial(self._plan, rule)

@@ -214,9 +214,10 @@ class ActivationStore:
         return digest.hexdigest()[:32]
 
     def _mismatch(self, run: Trajectory) -> str | None:
-        if run.id not in self:
-            return None if self._file(run.id, "skipped").exists() else "missing from it"
-        header, tensors = self._read(run.id, "steps")
+        path = self._file(run.id, "rows" if run.id in self else "skipped")
+        if not path.exists():
+            return "missing from it"
+        header, tensors = run_files.read_run(path, ["steps"])
         info = header.info
         if info.content_hash:
             contents = run.contents
@@ -226,7 +227,7 @@ class ActivationStore:
                 has_text and info.content_hash != run_files.content_hash(contents)
             ):
                 return "changed since recording"
-        if (tensors["steps"] >= run.n_steps).any():
+        if tensors and (tensors["steps"] >= run.n_steps).any():
             return "with rows at steps that the run lacks"
         return None
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from latentprog.recording.prefixes import common_length
 from latentprog.recording.tokenizing import NOTHING, Codec, Tokenized
-from latentprog.trajectories import Message
+from latentprog.trajectories import Message, ToolCall
 from latentprog.trajectories.trajectory import Contents
 
 Chat = list[dict[str, Any]]
@@ -30,7 +30,7 @@ class TemplateRendering:
             )
         self.codec = codec
         self.messages = contents.messages
-        self.chat = [_as_dict(message) for message in self.messages]
+        self.chat = list(_as_dicts(self.messages))
         self.options: dict[str, Any] = {
             "chat_template": template,
             "tools": list(contents.tools) or None,
@@ -68,17 +68,19 @@ class TemplateRendering:
         turn = self._render([*marked, self.chat[index]]).rpartition(MARKER)[2]
         if found and turn.startswith(opening):
             return turn[len(opening) :]
-        # The generation prompt ends in something, such as an empty thought, that turns omit.
-        encoded = self.codec.encode(turn)
-        shared = common_length(self.codec.encode(opening).ids, encoded.ids)
-        reply = turn[encoded.offsets[shared - 1, 1] if shared else 0 :]
-        reasoning = (self.messages[index].reasoning or "").strip()
-        if not found or (reasoning and reasoning in reply):
-            raise ValueError(
-                f"the chat template's generation prompt ends in {prompt[-60:]!r}, which the reply "
-                "cannot follow. Give the recorder the template_options= that the run was made with."
-            )
-        return reply
+        # The generation prompt holds something, such as an empty thought, that a turn omits.
+        cue, written = self.codec.encode(opening), self.codec.encode(turn)
+        shared = common_length(cue.ids, written.ids)
+        reply = turn[written.offsets[shared - 1, 1] if shared else 0 :]
+        thought = locate(self.messages[index], reply)[0]
+        if found and not thought:
+            return reply
+        if found and thought and thought.start and opening.endswith(reply[: thought.start]):
+            return reply[thought.start :]
+        raise ValueError(
+            f"the chat template's generation prompt ends in {prompt[-60:]!r}, which the reply "
+            "cannot follow. Give the recorder the template_options= that the run was made with."
+        )
 
     def _after_turn(self, opening: Chat) -> str:
         """What the template writes after the end-of-turn token, where the model has stopped."""
@@ -127,7 +129,7 @@ def _dropped(messages: Sequence[Message], prompt: str, reply: str) -> str | None
     thought, content = locate(message, reply)
     markup = reply
     for span in filter(None, (thought, content)):
-        markup = markup.replace(reply[span.start : span.stop], "", 1) if len(span) > 1 else markup
+        markup = markup[: span.start] + " " * len(span) + markup[span.stop :]
     calls = [call for call in message.tool_calls if not call.inline]
     for call in calls:
         n_alike = sum(other.name == call.name for other in calls)
@@ -149,6 +151,19 @@ def _dropped(messages: Sequence[Message], prompt: str, reply: str) -> str | None
 def _trace_of(text: str) -> str:
     """A part of a text that survives any quoting or escaping."""
     return max(re.findall("[A-Za-z0-9]+", text[:200]), key=len, default="")
+
+
+def _as_dicts(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
+    unanswered: list[ToolCall] = []
+    for message in messages:
+        fields = _as_dict(message)
+        if message.role == "assistant":
+            unanswered = list(message.tool_calls)
+        elif message.role == "tool" and unanswered:  # some templates name the tool that answers
+            call = next((c for c in unanswered if c.id == message.tool_call_id), unanswered[0])
+            unanswered.remove(call)
+            fields["name"] = call.name
+        yield fields
 
 
 def _as_dict(message: Message) -> dict[str, Any]:
