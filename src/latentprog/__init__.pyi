@@ -9,3 +9,9 @@ from .probes import ContrastivePCA as ContrastivePCA
 from . import labeling as labeling
 from .labeling import Task as Task
 from .labeling import label_runs as label_runs
+from .equivalence import EquivalenceResult as EquivalenceResult
+from .equivalence import EquivalenceStudy as EquivalenceStudy
+from .probes import ContrastiveProbe as ContrastiveProbe
+from . import agents as agents
+from . import data as data
+from .probes import LinearProbe as LinearProbe

@@ -1,0 +1,28 @@
+"""The parts of mini-swe-agent's loop that this package uses."""
+
+from typing import Any
+
+import latentprog.labeling.mini  # noqa: F401  (first, to silence the banner and name the extra)
+
+# isort: split
+from minisweagent.agents.default import DefaultAgent
+from minisweagent.config import builtin_config_dir, get_config_from_spec
+from minisweagent.exceptions import FormatError, InterruptAgentFlow
+from minisweagent.models.utils.actions_text import format_observation_messages, parse_regex_actions
+
+__all__ = [
+    "DefaultAgent",
+    "FormatError",
+    "builtin_config_dir",
+    "format_observation_messages",
+    "get_config_from_spec",
+    "parse_regex_actions",
+]
+
+ChatMessage = dict[str, Any]
+
+
+def end_of_run(status: str) -> InterruptAgentFlow:
+    """The exception that makes the loop end a run with this exit status."""
+    extra = {"exit_status": status, "submission": ""}
+    return InterruptAgentFlow({"role": "exit", "content": status, "extra": extra})
