@@ -1,8 +1,12 @@
 from .environments import EnvironmentChoice as EnvironmentChoice
 from .environments import open_workspace as open_workspace
 from .evaluation import Evaluation as Evaluation
+from .graders import ProOutput as ProOutput
+from .graders import SwebenchLog as SwebenchLog
 from .labeler import Labeler as Labeler
 from .labeler import label_runs as label_runs
+from .replay import replay_runs as replay_runs
+from .replay import with_diffs as with_diffs
 from .reports import JUnitReport as JUnitReport
 from .sandbox import Sandbox as Sandbox
 from .snapshots import Snapshotter as Snapshotter
@@ -10,6 +14,8 @@ from .sources import Files as Files
 from .sources import Folder as Folder
 from .sources import Image as Image
 from .sources import Repository as Repository
+from .swebench import swebench_pro_tasks as swebench_pro_tasks
+from .swebench import swebench_tasks as swebench_tasks
 from .tasks import Limits as Limits
 from .tasks import Task as Task
 from .workspace import SandboxUnavailableError as SandboxUnavailableError

@@ -22,8 +22,8 @@ FORMAT = StoredFormat("latentprog.labeling-cache", 1)
 class Cache(Generic[Entry]):
     """Entries of one type by key. Threads and processes may share a folder."""
 
-    def __init__(self, folder: PathLike, entry_type: type[Entry]) -> None:
-        self._folder = Path(folder).expanduser()
+    def __init__(self, folder: PathLike, kind: str, entry_type: type[Entry]) -> None:
+        self._folder = Path(folder).expanduser() / kind
         self._folder.mkdir(parents=True, exist_ok=True)
         self._adapter = TypeAdapter(entry_type)
 
@@ -52,7 +52,7 @@ def task_key(task: Task, environment: EnvironmentChoice) -> str:
     """A digest of all that a result depends on, other than the version itself."""
     settings = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
     settings |= {"source": task.source.fingerprint(), "id": None, "prompt": None}
-    if environment == "bubblewrap":
+    if environment in ("bubblewrap", {"environment_class": "bubblewrap"}):
         installed = Path(sysconfig.get_path("purelib")).glob("*.dist-info")
         settings["python"] = [sys.version, *sorted(path.name for path in installed)]
     return key_of(settings, environment)

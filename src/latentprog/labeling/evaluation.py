@@ -7,7 +7,7 @@ from latentprog.labeling.patches import Change, undo
 from latentprog.labeling.reports import decided
 from latentprog.labeling.syntax import well_formed
 from latentprog.labeling.tasks import Task
-from latentprog.labeling.workspace import STATE, Outcome, Workspace
+from latentprog.labeling.workspace import STATE, Outcome, Workspace, WorkspaceError
 from latentprog.trajectories import TestResults
 
 REPORT = f"{STATE}/report"
@@ -37,8 +37,9 @@ def observe(workspace: Workspace, changes: list[Change]) -> Evaluation:
     task = workspace.task
     if task.build_command:
         build = workspace.run(task.build_command, seconds=task.limits.test_seconds)
-        undecided = build.limit or build.returncode == COMMAND_NOT_FOUND
-        formed = None if undecided else build.returncode == 0
+        if build.returncode == COMMAND_NOT_FOUND:
+            raise WorkspaceError(f"The build command was not found: {build.text[-500:].strip()}")
+        formed = None if build.limit else build.returncode == 0
     else:
         formed = well_formed(changes)
 
@@ -50,6 +51,8 @@ def observe(workspace: Workspace, changes: list[Change]) -> Evaluation:
     report = workspace.script(f"if [ -f {REPORT} ]; then cat {REPORT}; fi")
     tests = task.report.read(outcome.text, report)
     output = outcome.text[-OUTPUT_TAIL:]
+    if outcome.limit:
+        output += f"\nThe test command was ended at its {outcome.limit} limit."
     return Evaluation(formed, tests, None if tests else _why_no_results(outcome), output)
 
 
@@ -72,4 +75,4 @@ def judge(task: Task, version: Evaluation, e0: Evaluation) -> Evaluation:
     # The same command works at e0, so it is the edit that crashed, hung or broke the tests.
     failed = tuple(sorted(e0.tests.passed + e0.tests.failed))
     tests = TestResults(failed=failed, skipped=e0.tests.skipped, resolved=False)
-    return Evaluation(version.well_formed, tests, output=version.output or version.error or "")
+    return Evaluation(version.well_formed, tests, output=version.output)

@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-import shlex
+import os
 import tarfile
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,15 +10,25 @@ from dataclasses import dataclass
 from latentprog.labeling.snapshots import OWN_REPOSITORY
 from latentprog.labeling.workspace import STATE, Workspace, WorkspaceError
 
-# The reversed patch names the sources of renames. `git apply` changes all files or none.
+# The reversed patch names the sources of renames. `git apply` changes all files or none. The
+# output is two archives of the files that the patch names, and each starts with the entry ".".
 _APPLY = f"""{OWN_REPOSITORY}
 cat > {STATE}/patch
-{{ git apply --numstat -z {STATE}/patch; git apply --numstat -z --reverse {STATE}/patch; }} |
-    cut -z -f 3- | sort -zu > {STATE}/paths
-pack() {{ tar --create --no-recursion --ignore-failed-read --null -T {STATE}/paths 2>/dev/null; }}
+git apply --numstat -z {STATE}/patch > {STATE}/paths
+git apply --numstat -z --reverse {STATE}/patch >> {STATE}/paths
+declare -A named
+while IFS=$'\\t' read -rd '' _ _ path; do named["./$path"]=1; done < {STATE}/paths
+pack() {{
+    files=()
+    for path in "${{!named[@]}}"; do
+        if [ -f "$path" ] || [ -L "$path" ]; then files+=("$path"); fi
+    done
+    tar --no-recursion -cf - . "${{files[@]}}"
+}}
 pack > {STATE}/before.tar
 git apply --whitespace=nowarn {STATE}/patch
-pack | cat {STATE}/before.tar -
+cat {STATE}/before.tar
+pack
 """
 
 
@@ -49,10 +59,7 @@ def apply_patch(workspace: Workspace, patch: str) -> list[Change]:
         archives = workspace.script(_APPLY, patch.encode(errors="replace") + b"\n\n")
     except WorkspaceError as error:
         raise WorkspaceError(f"The patch could not be applied: {error}") from error
-    stream = io.BytesIO(archives)
-    before = _read_archive(stream)
-    stream.seek(-(-stream.tell() // tarfile.RECORDSIZE) * tarfile.RECORDSIZE)
-    after = _read_archive(stream)
+    before, after = _read_archives(archives)
     changes = (Change(path, before.get(path), after.get(path)) for path in sorted(before | after))
     return [change for change in changes if change.before != change.after]
 
@@ -64,22 +71,28 @@ def tree_id(changes: Iterable[Change]) -> str:
 
 def undo(workspace: Workspace, changes: list[Change]) -> None:
     """Put some of the paths that `apply_patch` changed back as they were at e0."""
-    if not changes:
-        return
-    script = f"rm -rf -- {shlex.join(change.path for change in changes if change.after)}\n"
-    if existed := [change.path for change in changes if change.before]:
-        script += f"tar --extract --touch --no-same-owner --file {STATE}/before.tar --null -T -"
-    workspace.script(script, "\0".join(existed).encode(errors="surrogateescape"))
+    # Paths come on standard input, where any bytes may stand in a name.
+    each = "while IFS= read -rd '' path; do {}; done"
+    if new := [change.path for change in changes if change.after]:
+        workspace.script(each.format('rm -rf "$path"'), _listed(new))
+    if old := [change.path for change in changes if change.before]:
+        workspace.script(each.format(f'tar -xmof {STATE}/before.tar "$path"'), _listed(old))
 
 
-def _read_archive(stream: io.BytesIO) -> dict[str, File]:
-    """Read one archive in memory, and leave the stream just past its two closing blocks."""
-    files = {}
-    with tarfile.open(fileobj=stream, mode="r:") as tar:
+def _listed(paths: list[str]) -> bytes:
+    return b"".join(os.fsencode(f"./{path}\0") for path in paths)
+
+
+def _read_archives(archives: bytes) -> list[dict[str, File]]:
+    """Read the output of `_APPLY`, in memory."""
+    trees: list[dict[str, File]] = []
+    with tarfile.open(fileobj=io.BytesIO(archives), mode="r:", ignore_zeros=True) as tar:
         for member in tar:
-            if member.issym():
-                files[member.name] = File(member.linkname.encode(errors="replace"), True, False)
+            path = member.name.removeprefix("./")
+            if member.isdir():
+                trees.append({})
+            elif member.issym():
+                trees[-1][path] = File(os.fsencode(member.linkname), True, False)
             elif content := tar.extractfile(member):
-                files[member.name] = File(content.read(), False, bool(member.mode & 0o100))
-        stream.seek(tar.offset + 2 * tarfile.BLOCKSIZE)
-    return files
+                trees[-1][path] = File(content.read(), False, bool(member.mode & 0o100))
+    return trees

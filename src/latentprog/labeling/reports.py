@@ -10,6 +10,9 @@ from xml.etree import ElementTree
 from latentprog.trajectories import E0_STEP, ProgramVersion, TestResults
 from latentprog.trajectories.properties import full_correctness
 
+# Go's reporters give these names to a package that did not run. It then stands for its tests.
+_GO_PACKAGE_FAILURES = ("[build failed]", "[setup failed]", "TestMain")
+
 
 class Report(Protocol):
     """A way to read a test command's results. Its `repr` is part of the cache key."""
@@ -19,6 +22,9 @@ class Report(Protocol):
 
     def read(self, log: str, report: bytes) -> TestResults | None:
         """The results in the command's output or in the file `$REPORT`; None if there are none."""
+
+    def objection(self, e0: TestResults, deciding: Sequence[str]) -> str | None:
+        """What in e0's results shows that the task is set up wrongly, if anything does."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class JUnitReport:
     def read(self, log: str, report: bytes) -> TestResults | None:
         try:
             root = ElementTree.fromstring(report)
-        except ElementTree.ParseError:
+        except (ElementTree.ParseError, LookupError, ValueError):
             return None
         return results_of(
             (_name(case, suite), _status(case))
@@ -42,6 +48,14 @@ class JUnitReport:
             for case in suite.findall("testcase")
             if case.get("name")  # pytest leaves a nameless entry when it is interrupted.
         )
+
+    def objection(self, e0: TestResults, deciding: Sequence[str]) -> str | None:
+        names = e0.passed + e0.failed + e0.skipped
+        # Only pytest can be relied on to report every test, and only if it collected every file.
+        complete = all(".py::" in name for name in e0.passed + e0.failed)
+        if complete and (missing := _unreported(e0, deciding)):
+            return f"No test has the deciding name {missing[0]!r}. Names look like {names[0]!r}."
+        return None
 
 
 def _status(case: ElementTree.Element) -> str:
@@ -53,6 +67,8 @@ def _status(case: ElementTree.Element) -> str:
 
 def _name(case: ElementTree.Element, suite: ElementTree.Element) -> str:
     name, group, file = case.get("name", ""), case.get("classname", ""), case.get("file", "")
+    if name in _GO_PACKAGE_FAILURES:
+        return group or suite.get("name", name)
     if suite.get("name") != "pytest" and not file.endswith(".py"):
         return f"{group}::{name}" if group else name
     if not group:  # A file that was skipped as a whole, or that could not be collected.
@@ -84,11 +100,20 @@ def selectors_of(name: str) -> set[str]:
     return {name, *(name[: cut.start()] for cut in re.finditer(r"::|/|\[", name))}
 
 
+def _unreported(results: TestResults, deciding: Sequence[str]) -> list[str]:
+    """The deciding names that match no test, nor a file that was skipped or not collected."""
+    names = {*results.passed, *results.failed, *results.skipped}
+    reported = set[str]().union(*map(selectors_of, names))
+    return [
+        name for name in deciding if name not in reported and name.partition("::")[0] not in names
+    ]
+
+
 def decided(now: TestResults, e0: TestResults | None, deciding: Sequence[str]) -> TestResults:
     """Add the verdict of the deciding tests, unless the report came with its own."""
     if now.resolved is not None or not deciding:
         return now
-    wanted = {name.rstrip("/") for name in deciding}
+    wanted = set(deciding)
 
     def narrowed(step: int, results: TestResults) -> ProgramVersion:
         passed, failed, skipped = (
@@ -97,6 +122,6 @@ def decided(now: TestResults, e0: TestResults | None, deciding: Sequence[str]) -
         )
         return ProgramVersion(step, tests=TestResults(passed, failed, skipped))
 
-    each_passes = wanted <= set().union(*map(selectors_of, now.passed))
+    each_passes = wanted <= set[str]().union(*map(selectors_of, now.passed))
     none_fails = full_correctness(narrowed(0, now), narrowed(E0_STEP, e0 or TestResults()))
     return dataclasses.replace(now, resolved=each_passes and bool(none_fails))

@@ -1,5 +1,6 @@
 """mini-swe-agent's bubblewrap environment, closed off from the host."""
 
+import math
 import os
 import shutil
 import sys
@@ -13,13 +14,14 @@ from latentprog.labeling.sources import Image
 from latentprog.labeling.supervision import supervise
 from latentprog.labeling.tasks import Limits, Task
 from latentprog.labeling.workspace import (
-    SCRIPT_OUTPUT_BYTES,
-    SCRIPT_SECONDS,
+    RUN_STDIN,
+    SCRIPT_LIMITS,
     STATE,
     Outcome,
     SandboxUnavailableError,
     Workspace,
     WorkspaceError,
+    feed,
 )
 
 HOME = "/home/agent"
@@ -32,10 +34,8 @@ ISOLATION = "--unshare-all --cap-drop ALL --die-with-parent --new-session --as-p
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives")
 SYSTEM_FILES = ("/etc/ld.so.cache", "/etc/mime.types", "/etc/protocols", "/etc/services")
 
-# Process 1 ignores signals, so the command runs in a subshell. It comes on standard input, ended
-# by a NUL, since an argument holds only 128 KiB.
-INIT = """ulimit -c 0 -f "$1"; shift; IFS= read -rd '' c; exec 3>&2 2>/dev/null; \
-(eval "unset c; $c") 2>&3 3>&-; exit $?"""
+# Process 1 ignores signals, so the command is its child. Its notes on how that died are dropped.
+INIT = 'ulimit -c 0 -f "$1"; exec 3>&2 2>/dev/null; bash -c "$2" 2>&3 3>&-; exit $?'
 
 HOW_TO_GET_BUBBLEWRAP = (
     "Code that a model wrote runs only in a sandbox. On Linux, install bubblewrap "
@@ -80,7 +80,7 @@ class Sandbox(Workspace, BubblewrapEnvironment):
         self._state_mount = ["--bind", str(copy / "state"), STATE]
         self._env = _variables(task, original / "tree") | dict(task.env)
         try:
-            self.script("true")
+            self.script("type git tar")
         except WorkspaceError as error:
             raise SandboxUnavailableError(f"{error}\n{HOW_TO_GET_BUBBLEWRAP}") from error
 
@@ -90,9 +90,10 @@ class Sandbox(Workspace, BubblewrapEnvironment):
 
     def _run_script(self, script: str, stdin: bytes) -> Outcome:
         options = [*self._state_mount, "--chdir", self.task.workdir]
-        limits = Limits(output_bytes=SCRIPT_OUTPUT_BYTES)
         env = {"PATH": f"{SYSTEM_PATH}:{Path(sys.executable).parent}"}
-        return self._start(script, stdin, options, env, SCRIPT_SECONDS, limits)
+        return self._start(
+            script, stdin, options, env, SCRIPT_LIMITS.command_seconds, SCRIPT_LIMITS
+        )
 
     def _start(
         self,
@@ -108,9 +109,9 @@ class Sandbox(Workspace, BubblewrapEnvironment):
             arguments += ["--remount-ro", folder]
         for name, value in env.items():
             arguments += ["--setenv", name, value]
-        arguments += ["/bin/bash", "-c", INIT, "bash", str(-(-limits.file_bytes // 1024))]
-        feed = command.replace("\0", "").encode(errors="replace") + b"\0" + stdin
-        return supervise(self._bwrap, arguments, feed, seconds, limits)
+        file_kib = math.ceil(limits.file_bytes / 1024)
+        arguments += ["/bin/bash", "-c", INIT, "bash", str(file_kib), RUN_STDIN]
+        return supervise(self._bwrap, arguments, feed(command, stdin), seconds, limits)
 
     def reset(self) -> None:
         self._mirror.restore()

@@ -21,23 +21,28 @@ echo '* -text -eol -ident -filter -working-tree-encoding !diff' > $GIT_DIR/info/
 """
 
 # git passes over a folder that is a repository itself, unless the index has a path inside it.
-_STAGE = """
-while git ls-files -z --others --exclude-standard | grep -z '/$' > $HOME/nested; do
-    empty=$(git hash-object -w /dev/null)
-    sed -z "s|.*|100644 $empty\\t&.placeholder|" $HOME/nested | git update-index -z --index-info
-    git ls-files -z --others --exclude-standard | grep -zFxf <(tr '\\0' '\\n' < $HOME/nested) \\
-        > /dev/null && exit 1
+_OPEN_NESTED = """
+nested=yes
+while [ $nested ]; do
+    nested=
+    git ls-files -z --others --exclude-standard > $HOME/new
+    while IFS= read -rd '' path; do
+        [[ $path == */ ]] || continue
+        nested=yes
+        empty=$(git hash-object -w --stdin < /dev/null)
+        git update-index --add --replace --cacheinfo 100644 $empty "$path.placeholder"
+    done < $HOME/new
 done
-git -c core.bigFileThreshold=${PACK_ABOVE:-512m} -c core.compression=1 add --all
 """
 
-# Files that the project tracks in spite of its .gitignore are part of the program.
+# Files that the project tracks in spite of its .gitignore are part of the program. With
+# this threshold, git writes one pack rather than a file for each object.
 _START = f"""
 git -c safe.directory="$PWD" ls-files -z --cached --ignored --exclude-standard \\
     > {STATE}/tracked || true
 {OWN_REPOSITORY}
-PACK_ABOVE=1
-{_STAGE}
+{_OPEN_NESTED}
+git -c core.bigFileThreshold=1 -c core.compression=1 add --all
 git update-index --add --remove -z --stdin < {STATE}/tracked
 git write-tree
 """
@@ -61,7 +66,7 @@ class Snapshotter:
     def patch(self) -> str:
         """The git diff from e0 to the tree as it is now."""
         diff = f"git diff --cached --binary --no-renames {self._e0}"
-        patch = self._workspace.script(f"{OWN_REPOSITORY}{_STAGE}{diff}")
+        patch = self._workspace.script(f"{OWN_REPOSITORY}{_OPEN_NESTED}git add --all\n{diff}")
         if len(patch) > MAX_PATCH_BYTES:
             raise WorkspaceError(f"The patch is larger than {MAX_PATCH_BYTES >> 20} MiB.")
         try:
@@ -81,7 +86,7 @@ class Snapshotter:
             version = ProgramVersion(step, patch=self.patch())
         except WorkspaceError as error:
             version = ProgramVersion(step, error=f"No snapshot: {error}")
-        if self.versions[-1].step == step:
+        if self.versions[-1].step == step != E0_STEP:
             self.versions.pop()
         if version.patch != self.versions[-1].patch:
             self.versions.append(version)

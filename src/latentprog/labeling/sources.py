@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from latentprog._files import PathLike
@@ -99,7 +99,7 @@ class Folder:
 class Files:
     """A small program, as the text of each file by its relative path."""
 
-    files: Mapping[str, str] = field(repr=False)
+    files: Mapping[str, str]
 
     def __post_init__(self) -> None:
         for name in self.files:
@@ -113,6 +113,9 @@ class Files:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             (target / name).write_bytes(text.encode())
         _commit_all(target)
+
+    def __repr__(self) -> str:
+        return f"Files({list(self.files)})"
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,8 @@ class Task:
             if isinstance(getattr(self, name), str):
                 raise TypeError(f"{name} of task {self.id!r} must be a list, not one string.")
             object.__setattr__(self, name, tuple(getattr(self, name)))
+        deciding = tuple(name.removeprefix("./").rstrip("/") for name in self.deciding_tests)
+        object.__setattr__(self, "deciding_tests", deciding)
         for name in self.hidden_files:
             check_relative(name)
         if not self.workdir.startswith("/") or not self.workdir.strip("/"):
@@ -119,7 +121,7 @@ class Task:
         )
 
     def __repr__(self) -> str:
-        return f"Task({self.id!r}, {self.source!r}, deciding_tests={len(self.deciding_tests)})"
+        return f"Task({self.id!r}, {self.source!r})"
 
 
 def tasks_of(runs: Iterable[Trajectory], tasks: Iterable[Task]) -> dict[str, Task]:

@@ -8,13 +8,21 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from latentprog.labeling.mini import BubblewrapEnvironment
-from latentprog.labeling.tasks import Task
+from latentprog.labeling.sources import check_relative
+from latentprog.labeling.tasks import Limits, Task
 
 STATE = "/var/lib/latentprog"
 """Where snapshots and reports lie inside a sandbox, away from the work tree."""
 
-SCRIPT_SECONDS = 600
-SCRIPT_OUTPUT_BYTES = 256 * 2**20
+SCRIPT_LIMITS = Limits(command_seconds=600, output_bytes=256 * 2**20)
+
+# A command comes on standard input, ended by a NUL, since an argument holds only 128 KiB.
+RUN_STDIN = 'IFS= read -rd "" command; eval "unset command; $command"'
+
+
+def feed(command: str, stdin: bytes) -> bytes:
+    """The input that makes `RUN_STDIN` run a command, which then reads `stdin`."""
+    return command.replace("\0", "").encode(errors="replace") + b"\0" + stdin
 
 
 class SandboxUnavailableError(RuntimeError):
@@ -64,11 +72,12 @@ class Workspace(ABC):
         archive = io.BytesIO()
         with tarfile.open(fileobj=archive, mode="w") as tar:
             for name, text in files.items():
+                check_relative(name)
                 content = text.encode()
                 member = tarfile.TarInfo(name)
                 member.size = len(content)
                 tar.addfile(member, io.BytesIO(content))
-        self.script("tar --extract --touch --no-same-owner", archive.getvalue())
+        self.script("tar -xmof -", archive.getvalue())
 
     def script(self, script: str, stdin: bytes = b"") -> bytes:
         """Run one of our own scripts in the work tree, and return its standard output."""

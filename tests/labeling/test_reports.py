@@ -1,0 +1,84 @@
+import pytest
+
+from latentprog.labeling import JUnitReport, Labeler
+from latentprog.labeling.reports import decided
+from latentprog.trajectories import TestResults
+from tests.labeling.toy import toy_task
+
+SUITE = {
+    "base.py": "class Base:\n    def test_inherited(self): pass\n",
+    "tests/v1.0/test_dotted.py": "def test_a(): pass\n",
+    "tests/test_broken.py": "import missing\n",
+    "tests/test_all.py": """
+import pytest
+from base import Base
+
+class TestOuter(Base):
+    class TestInner:
+        def test_nested(self): assert False
+
+@pytest.mark.parametrize("x", ["a.b/c::d"])
+def test_named(x): pass
+
+@pytest.fixture
+def bad_teardown():
+    yield
+    raise RuntimeError
+
+def test_teardown(bad_teardown): pass
+def test_skipped(): pytest.skip()
+""",
+}
+
+
+def test_pytests_results_carry_its_node_ids():
+    with Labeler() as labeler:
+        tests = labeler.evaluate(toy_task(SUITE)).tests
+    assert tests == TestResults(
+        passed=(
+            "tests/test_all.py::TestOuter::test_inherited",
+            "tests/test_all.py::test_named[a.b/c::d]",
+            "tests/v1.0/test_dotted.py::test_a",
+        ),
+        failed=(
+            "tests/test_all.py::TestOuter::TestInner::test_nested",
+            "tests/test_all.py::test_teardown",
+            "tests/test_broken.py",
+        ),
+        skipped=("tests/test_all.py::test_skipped",),
+    )
+
+
+def test_other_runners_are_named_by_class():
+    report = b"""<testsuites><testcase name="top"/><testsuite name="s"><testsuite name="inner">
+        <testcase classname="m/a" name="TestA"/>
+        <testcase classname="m/a" name="TestA"><failure/></testcase>
+        <testcase classname="m/b" name="[build failed]"><error/></testcase>
+    </testsuite></testsuite></testsuites>"""
+    assert JUnitReport().read("", report) == TestResults(("top",), ("m/a::TestA", "m/b"))
+
+
+@pytest.mark.parametrize(
+    "report",
+    [b"", b"<testsuite><testc", b"<testsuite/>", b'<?xml version="1.0" encoding="x"?><a/>'],
+)
+def test_a_report_without_tests_is_no_result(report):
+    assert JUnitReport().read("", report) is None
+
+
+@pytest.mark.parametrize(
+    ("deciding", "passed", "failed", "skipped", "resolved"),
+    [
+        ("t/a.py::x", "t/a.py::x[1] t/a.py::x[2]", "t/a.py::xy", "", True),
+        ("t/a.py::x", "t/a.py::x[1]", "t/a.py::x[2]", "", False),
+        ("t/a.py::x", "t/a.py::x[1]", "", "", False),  # One has vanished.
+        ("t/a.py::x", "t/a.py::x[1]", "", "t/a.py::x[2]", False),
+        ("t/a.py::x", "", "t/a.py", "", False),
+        ("t", "t/a.py::x[1] t/a.py::x[2]", "u/b.py::y", "t/a.py::slow", True),
+        ("t/a.py::slow", "t/a.py::x[1] t/a.py::x[2]", "", "t/a.py::slow", False),
+    ],
+)
+def test_the_deciding_tests_verdict(deciding, passed, failed, skipped, resolved):
+    e0 = TestResults(("t/a.py::x[1]",), ("t/a.py::x[2]",), ("t/a.py::slow",))
+    now = TestResults(*(tuple(names.split()) for names in (passed, failed, skipped)))
+    assert decided(now, e0, [deciding]).resolved is resolved
