@@ -12,6 +12,7 @@ import torch
 import transformers
 from jaxtyping import Float, Int
 
+from latentprog.recording.feed_forward import sliced_mlps
 from latentprog.recording.models import Hidden, ResidualStream
 
 ChunkSize = int | Literal["auto"] | None
@@ -57,7 +58,10 @@ class Forward:
         """Why a pass that continues from a cache might not equal a single pass, if it might."""
         if self.depends_on_length:
             return "its RoPE depends on the sequence's length"
-        if not {"past_key_values", "position_ids"} <= self._accepts.keys():
+        if not (
+            isinstance(self.stream.config, transformers.PreTrainedConfig)
+            and {"past_key_values", "position_ids"} <= self._accepts.keys()
+        ):
             return "it takes no standard cache"
         if self.stream.config.model_type.startswith(RECURRENT_FAMILIES_THAT_CONTINUE):
             return None
@@ -135,11 +139,13 @@ class Forward:
         n_chunks = 1 if whole else -(-(len(ids) - start) // self.tokens_per_pass)
         if n_chunks > 1 and cache is None:
             cache = self.new_cache()
+        can_slice = self._fused and not self.why_not_continue
+        blocks = self.stream.blocks[: self.layers[-1]] if can_slice else []
         chunks = []
-        for low, high in pairwise(np.linspace(start, len(ids), n_chunks + 1).astype(int)):
+        for low, high in pairwise(np.linspace(start, len(ids), n_chunks + 1).astype(int).tolist()):
             picked = torch.from_numpy(positions[(low <= positions) & (positions < high)] - low)
-            pick = partial(_pick, picked.to(self.stream.device))
-            layers = self.read(ids[None, low:high], pick, int(low), cache)
+            with sliced_mlps(blocks, high - low, picked, 2 * self.tokens_per_pass):
+                layers = self.read(ids[None, low:high], partial(_pick, picked), low, cache)
             chunks.append(torch.stack([layer.cpu() for layer in layers]))
         return torch.cat(chunks, dim=1)
 

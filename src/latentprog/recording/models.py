@@ -86,7 +86,7 @@ class ResidualStream:
 
         It is the same on any device, through any wrapper, and in bfloat16 or float32.
         """
-        samples = set()
+        samples: set[bytes] = set()
         for module in _original_modules(self.decoder):
             with align_module_device(module):  # fetches offloaded weights
                 samples.update(map(_sample, module.parameters(recurse=False)))

@@ -48,4 +48,4 @@ def _pool(
     start, end = spans.to(hidden.device).split(1, dim=-1)
     position = torch.arange(hidden.shape[1], device=hidden.device)
     inside = (start <= position) & (position < end)
-    return inside.float() @ hidden.float() / (end - start)
+    return torch.bmm(inside.float(), hidden.float()).div(end - start)

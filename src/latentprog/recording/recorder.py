@@ -246,7 +246,7 @@ class ActivationRecorder:
     def _settings(self, rule: RowRule) -> StoreSettings:
         # A pass over one token: the stream's dtype need not be that of the weights.
         sample = self._forward.read(np.zeros((1, 1), int), torch.clone)[-1]
-        options = dataclasses.asdict(rule) | {
+        options: dict[str, Any] = dataclasses.asdict(rule) | {
             "chat_template": self._planner.template_hash,
             "rope": getattr(self.stream.config, "rope_parameters", None),
         }
