@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import re
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -47,12 +48,21 @@ def without_suffixes(name: str) -> str:
 @contextmanager
 def unpacked(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
     """Open a file, through gzip if its first bytes say so."""
-    with path.open("rb", buffering=2**17) as file:
+    with io.BufferedReader(io.FileIO(path), 2**16) as file:
         if file.peek(2).startswith(b"\x1f\x8b"):
             with gzip.GzipFile(fileobj=file) as stream:
                 yield stream
         else:
             yield file
+
+
+def read_rest(stream: io.BufferedReader | gzip.GzipFile, offset: int = 0) -> bytes:
+    """The bytes from an offset to the end, or to just past the size limit."""
+    size = MAX_VALUE_BYTES
+    if isinstance(stream, io.BufferedReader):
+        size = min(size, os.fstat(stream.fileno()).st_size)
+    stream.seek(offset)
+    return stream.read(size + 1)
 
 
 def parse(raw: bytes) -> Any:
@@ -95,7 +105,7 @@ def read_records(path: Path) -> Generator[Record, None, None]:
         try:
             first = Record(parse(line), len(line), "", line, offset)
         except ValueError:
-            raw = line + stream.read(MAX_VALUE_BYTES + 1 - len(line))
+            raw = line if len(line) > MAX_VALUE_BYTES else read_rest(stream, offset)
             yield Record(parse(raw), len(raw), "", raw, offset)
             return
         following = next(lines, None)

@@ -61,6 +61,7 @@ class Loading:
         self.skipped: dict[Path, str] = {}
         self._shelf = Shelf()
         self._bytes = 0
+        self._file_of_run: list[Path] = []
         self._used_files: set[Path] = set()
         self._native_files: set[Path] = set()
         is_folder = root.is_dir()
@@ -101,6 +102,7 @@ class Loading:
             self.skipped[path] = _cause(error)
             return
         self.runs += runs
+        self._file_of_run += [path] * len(runs)
         if not runs and source not in self._native_files:
             self.passed_over.append(path)
 
@@ -120,7 +122,7 @@ class Loading:
             if reader is None:
                 raise ValueError(f"{row.place} is not a run, though those before it are")
             # A file of JSON Lines may grow, so its first run is numbered even while it is alone.
-            numbered = row.place or ".jsonl" in path.name
+            numbered = row.place or (row.raw and ".jsonl" in path.name)
             id = without_suffixes(name) + (f"#{number}" if numbered else "")
             sources = {path: row}
             if reader is program_probes and not row.place:
@@ -157,10 +159,18 @@ class Loading:
     def _separate_ids(self) -> None:
         """Give the runs of files that differ only in their suffixes the files' whole names."""
         counts = Counter(run.id for run in self.runs)
-        for run in self.runs:
-            if counts[run.id] > 1 and run.source:
+        saved = {run.id for run in self.runs if run.source is None}
+        files: dict[str, Path] = {}
+        for run, file in zip(self.runs, self._file_of_run, strict=True):
+            if counts[run.id] > 1 and run.id not in saved:
                 name = run.metadata["file"]
                 run.id = name + run.id.removeprefix(without_suffixes(name))
+            if run.id in files:
+                raise ValueError(
+                    f"Run ids must be unique, but {run.id!r} in {file} is a duplicate of one in "
+                    f"{files[run.id]}. Keep saved data sets apart from the files they came from."
+                )
+            files[run.id] = file
 
 
 def _rows(first: Record, rest: Iterator[Record]) -> Iterator[Record]:

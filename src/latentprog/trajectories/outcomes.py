@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from latentprog._files import PathLike
-from latentprog.trajectories.json_files import MAX_VALUE_BYTES, parse, unpacked, without_suffixes
+from latentprog.trajectories.json_files import (
+    MAX_VALUE_BYTES,
+    parse,
+    read_rest,
+    unpacked,
+    without_suffixes,
+)
 from latentprog.trajectories.trajectory import Trajectory
 
 Key = Literal["file", "run", "task"]
@@ -16,7 +22,7 @@ Key = Literal["file", "run", "task"]
 # Column names, from the most specific to the least. An "id" may be any of the three.
 _KEY_COLUMNS: dict[str, Key | None] = {
     **dict.fromkeys(["file", "file_name", "filename", "path"], "file"),
-    **dict.fromkeys(["run_id", "run"], "run"),
+    "run_id": "run",
     **dict.fromkeys(["instance_id", "task_id", "instance", "task"], "task"),
     "id": None,
 }
@@ -55,7 +61,7 @@ def _read(source: Any) -> tuple[Key | None, list[_Entry]]:
     if hasattr(source, "items"):  # a pandas Series is no Mapping
         return _from_mapping(dict(source.items()))
     with unpacked(Path(source).expanduser()) as stream:
-        raw = stream.read(MAX_VALUE_BYTES + 1)
+        raw = read_rest(stream)
     if len(raw) > MAX_VALUE_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_VALUE_BYTES >> 20} MiB")
     text = raw.decode(json.detect_encoding(raw), errors="replace")
@@ -150,6 +156,8 @@ def _assign(runs: Sequence[Trajectory], key: Key, entries: list[_Entry]) -> dict
             outcome = _outcome(entry)
             if outcomes.setdefault(run.id, outcome) != outcome:
                 raise ValueError(f"{entry.place} gives {entry.name!r} a second, different outcome")
+    if not entries:
+        raise ValueError("it has no entries")
     if not outcomes:
         raise ValueError(
             f"none of its names, such as {[entry.name for entry in entries[:3]]}, fits a run. The "

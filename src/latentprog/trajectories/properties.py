@@ -1,6 +1,7 @@
 """The four program properties, and how a version's labels spread over steps."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Literal
 
 import numpy as np
@@ -55,18 +56,26 @@ def _failing(now: TestResults, e0: TestResults) -> set[str]:
     expected = _failing_at_e0(now, e0).union(e0.passed, set(e0.skipped).difference(now.skipped))
     vanished = expected.difference(now.passed, now.failed)
     # A file that can no longer be collected is counted through the tests that went with it.
-    counted = {name.partition("::")[0] for name in vanished if "::" in name}
+    counted = {holder for name in vanished for holder in _holders(name)}
     return vanished.union(name for name in now.failed if name not in counted or name in expected)
 
 
 def _failing_at_e0(now: TestResults, e0: TestResults) -> set[str]:
-    """e0's failures, where a file that could not be collected stands for the tests now in it."""
+    """e0's failures, where what could not be collected stands for the tests that are now in it."""
     failed = set(e0.failed)
-    uncollected = failed.difference(now.passed, now.failed)
+    uncollected = failed and failed.difference(now.passed, now.failed)
     if not uncollected:
         return failed
-    found = {name for name in now.passed + now.failed if name.partition("::")[0] in uncollected}
-    return failed.difference(name.partition("::")[0] for name in found) | found
+    found = {name for name in now.passed + now.failed if not uncollected.isdisjoint(_holders(name))}
+    collected = uncollected.intersection(holder for name in found for holder in _holders(name))
+    return (failed - collected) | found
+
+
+def _holders(name: str) -> list[str]:
+    """The folders and the file that a test is in: "a" and "a/b.py" for "a/b.py::c"."""
+    path, in_file, _ = name.partition("::")
+    folders = list(accumulate(path.split("/"), lambda folder, part: f"{folder}/{part}"))
+    return folders if in_file else folders[:-1]
 
 
 def propagate(

@@ -26,9 +26,9 @@ def _counts(runs: Sequence[Trajectory]) -> dict[str, float]:
         "tasks": len({run.task_id for run in runs} - {None}),
         "steps": int(steps.sum()),
         "median_steps": float(np.median(steps)) if runs else np.nan,
-        "runs_15_steps": int((steps >= 15).sum()),
         "runs_50_steps": int((steps >= 50).sum()),
         "edits": int(edits.sum()),
+        "runs_2_edits": int((edits >= 2).sum()),
         "median_edits": float(np.median(edits)) if runs else np.nan,
     }
 

@@ -67,12 +67,12 @@ class Trajectory:
         if not isinstance(id, str) or not id:
             raise ValueError(f"A run's id must be a non-empty string, not {id!r}.")
         self.id = id
-        self.task_id = None if task_id is None else str(task_id)
+        self.task_id = _task_id(task_id)
         self.exit_status = exit_status
         self.model = model
         self.metadata = dict(metadata or {})
         self.source: Path | None = None
-        turns = sum(message.role == "assistant" for message in messages)
+        turns = [message.role for message in messages].count("assistant")
         self.n_steps = turns if n_steps is None else n_steps
         if messages and turns != self.n_steps:
             raise ValueError(f"Run {id!r} has {turns} assistant turns, but {n_steps=}.")
@@ -191,7 +191,7 @@ class Trajectory:
     def with_task_id(self, task_id: str | None) -> Self:
         """The same run on another task."""
         run = copy.copy(self)
-        run.task_id = None if task_id is None else str(task_id)
+        run.task_id = _task_id(task_id)
         return run
 
     def replace(self, **changes: Any) -> Self:
@@ -257,6 +257,11 @@ class Trajectory:
             f"Trajectory({self.id!r}, task_id={self.task_id!r}, steps={self.n_steps}, "
             f"edits={len(self.edit_steps)}, exit_status={self.exit_status!r})"
         )
+
+
+def _task_id(value: object) -> str | None:
+    """An empty cell of a table, whether "" or NaN, is no task."""
+    return None if value is None or value != value else str(value).strip() or None
 
 
 def _add_property(name: str, values: list[bool | None], contents: Contents) -> Contents:

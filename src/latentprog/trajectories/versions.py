@@ -12,8 +12,8 @@ class TestResults:
     """The names of the tests that ran on one version, by outcome.
 
     Attributes:
-        failed: Includes tests that errored. A file that could not be collected is listed under
-            the prefix that its tests' names have before "::".
+        failed: Includes tests that errored. A file or folder that could not be collected is listed
+            under the prefix that its tests' names have before "::" or "/".
         resolved: The verdict of the task's oracle. None means that every test must pass.
     """
 

@@ -1,5 +1,6 @@
 """What the readers share: chat messages as OpenAI's API writes them, tool calls and diffs."""
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -79,7 +80,10 @@ def tool_call(
             return ToolCall(name, arguments, id, inline)
         arguments = parsed
     arguments = arguments or {}
+    if not isinstance(arguments, dict):
+        return ToolCall(name, json.dumps(arguments), id, inline)
     command = arguments.get("command") if name in _SHELLS else None
+    returncode = None if returncode is None else int(returncode)
     return ToolCall(
         name, arguments, id, inline, command if isinstance(command, str) else None, returncode
     )
@@ -89,12 +93,20 @@ def openai_calls(
     message: Mapping[str, Any], returncodes: Mapping[str | None, int | None] = {}
 ) -> tuple[ToolCall, ...]:
     """A message's `tool_calls`, with the return codes that are known by call id."""
+    if not message.get("tool_calls"):
+        return ()
     calls = []
-    for call in message.get("tool_calls") or ():
+    for call in message["tool_calls"]:
         function, id = call.get("function") or call, call.get("id")
         arguments = function.get("arguments")
         calls.append(tool_call(function["name"], arguments, id, False, returncodes.get(id)))
     return tuple(calls)
+
+
+def action_calls(action: str) -> tuple[ToolCall, ...]:
+    """SWE-agent's action as text. It is no shell command, since it may be the agent's `edit`."""
+    action = action.strip()
+    return (ToolCall(action.split(maxsplit=1)[0], action, inline=True),) if action else ()
 
 
 def observation(role: str, content: Any, call_id: str | None = None) -> Message:

@@ -16,14 +16,25 @@ def matches(data: Any) -> bool:
 def to_trajectory(data: dict[str, Any], *, id: str) -> Trajectory:
     """Each entry whose source is the agent is a step. The file has no task id or exit status."""
     messages = []
+    last_reasoning = None
     for step in data["steps"]:
         if step["source"] == "agent":
             calls = tuple(
                 tool_call(call["function_name"], call.get("arguments"), call.get("tool_call_id"))
                 for call in step.get("tool_calls") or ()
             )
+            content = text_of(step.get("message"))
             reasoning = text_of(step.get("reasoning_content")) or None
-            messages.append(Message("assistant", text_of(step.get("message")), reasoning, calls))
+            # The claude-code converter cuts a reply into a step a call. It makes up a text for
+            # each, and repeats the reply's reasoning: the model wrote neither of those.
+            is_cut = bool(calls) and content == f"Executed {calls[0].name} {calls[0].id}"
+            is_repeat = is_cut and reasoning == last_reasoning
+            last_reasoning = reasoning
+            messages.append(
+                Message(
+                    "assistant", "" if is_cut else content, None if is_repeat else reasoning, calls
+                )
+            )
         else:
             calls = ()
             messages.append(observation(step["source"], step.get("message")))

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from latentprog.trajectories.formats._parts import (
+    action_calls,
     decoded,
     observation,
     openai_calls,
@@ -15,13 +16,14 @@ from latentprog.trajectories.formats._parts import (
     text_of,
     tool_call,
 )
-from latentprog.trajectories.formats.mini_swe_agent import v1_messages
+from latentprog.trajectories.formats.mini_swe_agent import v1_messages, v2_messages
 from latentprog.trajectories.messages import Message, ToolCall
 from latentprog.trajectories.trajectory import Trajectory
 
 NAME = "messages"
 
 _CHAT_KEYS = ("messages", "input", "trajectory")
+_NUMBERED_ROLLOUT = re.compile(r"([\w.-]{1,99}__[\w.-]{1,99}-\d+)_\d+")
 _ROLE_FIELD = re.compile(r'\s*\[\s*\{.*?"role"', re.DOTALL)
 
 
@@ -32,23 +34,24 @@ def matches(data: Any) -> bool:
 def to_trajectory(data: dict[str, Any] | list[Any], *, id: str) -> Trajectory:
     """A row with a chat, or the bare chat. A `patch` field is dropped, since many are wrong."""
     row = data if isinstance(data, dict) else {}
-    entries = decoded(_chat(data))
-    # mini-swe-agent v1's chats are also published without their envelope.
-    is_mini = any(
-        entry["role"] == "user" and text_of(entry.get("content")).startswith("<returncode>")
-        for entry in entries[2:8]
-    )
     resolved = row.get("resolved", row.get("target"))
     return Trajectory(
         id,
-        task_id=row.get("instance_id", row.get("task_id")),
-        messages=v1_messages(entries) if is_mini else _messages(entries),
+        task_id=_task_id(row),
+        messages=_messages(decoded(_chat(data))),
         tools=decoded(row.get("tools")) or (),
         labels={"resolved": resolved} if resolved in (True, False) else {},
         exit_status=optional_text(row.get("exit_status")),
         model=optional_text(row.get("model") or row.get("model_name")),
         metadata=small_fields(row) | {"format": NAME},
     )
+
+
+def _task_id(row: dict[str, Any]) -> Any:
+    """SWE-Gym numbers a task's rollouts in their ids, which would split the task."""
+    task_id = row.get("instance_id", row.get("task_id"))
+    numbered = _NUMBERED_ROLLOUT.fullmatch(str(task_id))
+    return numbered[1] if numbered else task_id
 
 
 def _chat(data: Any) -> Any:
@@ -62,17 +65,26 @@ def _chat(data: Any) -> Any:
 
 
 def _messages(entries: list[dict[str, Any]]) -> list[Message]:
+    # mini-swe-agent's chats are also published without their envelope.
+    if entries and entries[-1].get("role") == "exit":
+        return v2_messages(entries)
+    if any(
+        e["role"] == "user" and text_of(e.get("content")).startswith("<returncode>")
+        for e in entries[2:8]
+    ):
+        return v1_messages(entries)
     messages = []
     for entry in entries:
         content = entry.get("content") or entry.get("text") or entry.get("system_prompt")
-        if role_of(entry["role"]) == "assistant":
+        role = role_of(entry["role"])
+        if role == "assistant":
             messages.append(_turn(entry, content))
         elif isinstance(content, list) and (results := _parts(content, "tool_result")):
             messages += [observation("tool", r.get("content"), r["tool_use_id"]) for r in results]
             if text := text_of(content):
                 messages.append(Message("user", text))
         else:
-            messages.append(observation(entry["role"], content, entry.get("tool_call_id")))
+            messages.append(Message(role, text_of(content), None, (), entry.get("tool_call_id")))
     return messages
 
 
@@ -83,6 +95,8 @@ def _turn(entry: dict[str, Any], content: Any) -> Message:
         reasoning = reasoning or thinking or None
         uses = _parts(content, "tool_use")
         calls = calls or tuple(tool_call(use["name"], use["input"], use["id"]) for use in uses)
+    if entry["role"] == "ai" and text.count("```") >= 2:  # Nebius's rows end in a fenced action
+        calls = calls or action_calls(text.rsplit("```", 2)[1])
     text, reasoning = split_reasoning(text, reasoning)
     return Message("assistant", text, reasoning, calls or _written_calls(text))
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from latentprog.trajectories.formats._parts import (
@@ -9,6 +10,7 @@ from latentprog.trajectories.formats._parts import (
     openai_calls,
     optional_text,
     reasoning_of,
+    role_of,
     text_of,
     tool_call,
 )
@@ -34,6 +36,8 @@ BASH_TOOL = {
 }
 
 _V1_ACTION = r"```bash\s*\n(.*?)\n```"
+# The same matches, found a line at a time rather than a character at a time.
+_FAST_V1_ACTION = re.compile(r"```bash\s*\n(.*+(?:\n(?!```).*+)*+)\n```")
 _V1_REFUSAL = "Please always provide EXACTLY ONE"
 _RETURNCODE = re.compile(r"<returncode>(-?\d+)</returncode>")
 _FOR_REPLAY = ("image", "cwd", "env", "timeout", "interpreter")
@@ -62,10 +66,22 @@ def to_trajectory(data: Mapping[str, Any], *, id: str, task_id: str | None = Non
     config = info.get("config") or {}
     environment = config.get("environment") or {}
     is_v1 = data.get("trajectory_format") in (None, "mini-swe-agent-1")
+    entries = data["messages"]
     if is_v1:
-        messages = v1_messages(data["messages"], (config.get("agent") or {}).get("action_regex"))
+        # The agent ends the chat with its result as a user message, which no model saw.
+        ends_in_result = (
+            entries
+            and entries[-1]["role"] == "user"
+            and (text_of(entries[-1]["content"]) == info.get("submission"))
+        )
+        pattern = (config.get("agent") or {}).get("action_regex")
+        messages = v1_messages(entries[:-1] if ends_in_result else entries, pattern)
+        errors = sum(m.role == "assistant" and not m.tool_calls for m in messages)
     else:
-        messages = v2_messages(data["messages"])
+        messages = v2_messages(entries)
+        errors = [(e.get("extra") or {}).get("interrupt_type") for e in entries].count(
+            "FormatError"
+        )
     calls_tools = any(not call.inline for message in messages for call in message.tool_calls)
     return Trajectory(
         id,
@@ -76,6 +92,7 @@ def to_trajectory(data: Mapping[str, Any], *, id: str, task_id: str | None = Non
         model=optional_text((config.get("model") or {}).get("model_name")),
         metadata={
             "format": f"{NAME}-v{1 if is_v1 else 2}",
+            "format_errors": errors,
             "environment": {key: environment[key] for key in _FOR_REPLAY if key in environment},
         },
     )
@@ -83,20 +100,32 @@ def to_trajectory(data: Mapping[str, Any], *, id: str, task_id: str | None = Non
 
 def v1_messages(entries: Sequence[Mapping[str, Any]], pattern: str | None = None) -> list[Message]:
     """A turn with exactly one fence ran it. Any other turn stays in the run, without a call."""
+    find_commands = _action_pattern(pattern).findall
+    texts = [*(text_of(entry["content"]) for entry in entries), ""]
     messages = []
-    for index, entry in enumerate(entries):
+    for entry, (text, answer) in zip(entries, pairwise(texts), strict=True):
         if entry["role"] != "assistant":
-            messages.append(observation(entry["role"], entry["content"]))
+            messages.append(Message(role_of(entry["role"]), text))
             continue
-        content = text_of(entry["content"])
-        answer = text_of(entries[index + 1]["content"]) if index + 1 < len(entries) else ""
-        commands = re.findall(pattern or _V1_ACTION, content, re.DOTALL)
+        commands = find_commands(text)
         calls: tuple[ToolCall, ...] = ()
         if len(commands) == 1 and not answer.startswith(_V1_REFUSAL):
             returned = _RETURNCODE.match(answer)
             calls = (_inline_call(commands[0].strip(), int(returned[1]) if returned else None),)
-        messages.append(Message("assistant", content, _reasoning(entry), calls))
+        messages.append(Message("assistant", text, _reasoning(entry), calls))
     return messages
+
+
+def _action_pattern(pattern: str | None) -> re.Pattern[str]:
+    if pattern is None or pattern == _V1_ACTION:
+        return _FAST_V1_ACTION
+    # A file must not be able to hang its reader with a pattern that backtracks without end.
+    if re.search(r"\)[*+{]", pattern) or sum(map(pattern.count, "*+{")) > 4:
+        raise ValueError(f"its action_regex {pattern!r:.80} has too many or nested repeats")
+    try:
+        return re.compile(pattern, re.DOTALL)
+    except re.error as error:
+        raise ValueError(f"its action_regex is not valid ({error})") from error
 
 
 def v2_messages(entries: Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -157,7 +186,7 @@ def _responses_turn(items: list[dict[str, Any]], returncodes: dict[str | None, i
 
 
 def _inline_call(command: str, returncode: int | None) -> ToolCall:
-    return ToolCall("bash", {"command": command}, None, True, command, returncode)
+    return tool_call("bash", {"command": command}, None, True, returncode)
 
 
 def _reasoning(entry: Mapping[str, Any]) -> str | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import ConfigDict, TypeAdapter, with_config
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from latentprog._files import StoredFormat, atomic_path
 from latentprog.trajectories.json_files import Record, parse
@@ -52,7 +52,9 @@ def rows(records: Iterable[Record], path: Path) -> Iterator[Record]:
     for record in records:
         if is_header(record.value):
             FORMAT.check(record.value, path)
-            promised += record.value["runs"]
+            if not str(count := record.value.get("runs")).isdecimal():
+                raise ValueError(f"its header's count of runs is {count!r}, not a whole number")
+            promised += int(count)
         else:
             found += 1
             yield record
@@ -63,7 +65,15 @@ def rows(records: Iterable[Record], path: Path) -> Iterator[Record]:
 
 
 def to_trajectory(row: Any) -> Trajectory:
-    return Trajectory(**vars(_ROW.validate_python(row)))
+    return Trajectory(**vars(_validated(row)))
+
+
+def _validated(row: Any) -> _Row:
+    try:
+        return _ROW.validate_python(row)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
 
 
 def write(runs: Sequence[Trajectory], path: Path, *, packed: bool) -> None:
@@ -98,7 +108,7 @@ def _run_line(run: Trajectory) -> bytes:
     )
     try:
         line = _line(_ROW.dump_python(row, exclude_defaults=True, warnings=False))
-        _ROW.validate_python(parse(line))  # never write what would not load
+        _validated(parse(line))  # never write what would not load
     except (TypeError, ValueError) as error:
         raise ValueError(f"Run {run.id!r} cannot be saved: {error}") from error
     return line

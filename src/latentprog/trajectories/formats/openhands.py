@@ -56,7 +56,7 @@ def matches(data: Any) -> bool:
 
 def to_trajectory(data: dict[str, Any] | list[Event], *, id: str) -> Trajectory:
     """Actions that came from one model response are one step. No exit status is recorded."""
-    row = data if isinstance(data, dict) else {"history": data}
+    row: dict[str, Any] = data if isinstance(data, dict) else {"history": data}
     # Evaluations before late 2024 wrote pairs of an action and its observation.
     events = [
         e for item in row["history"] or () for e in (item if isinstance(item, list) else [item])

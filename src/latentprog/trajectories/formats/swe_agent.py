@@ -1,8 +1,10 @@
 """SWE-agent's `.traj` files, in the 0.x and 1.x layouts."""
 
+import re
 from typing import Any
 
 from latentprog.trajectories.formats._parts import (
+    action_calls,
     decoded,
     observation,
     openai_calls,
@@ -11,11 +13,13 @@ from latentprog.trajectories.formats._parts import (
     text_of,
     versions_from_diffs,
 )
-from latentprog.trajectories.messages import Message, ToolCall
+from latentprog.trajectories.messages import Message
 from latentprog.trajectories.trajectory import Trajectory
 from latentprog.trajectories.versions import ProgramVersion
 
 NAME = "swe-agent"
+
+_CONTEXT_LINES = 3  # git's default
 
 
 def matches(data: Any) -> bool:
@@ -33,7 +37,8 @@ def to_trajectory(data: dict[str, Any], *, id: str) -> Trajectory:
             messages.append(Message("user", content))
         elif entry["role"] == "assistant":
             turns.append(entry)
-            messages.append(Message("assistant", content, reasoning_of(entry), _calls(entry)))
+            calls = openai_calls(entry) or action_calls(text_of(entry.get("action")))
+            messages.append(Message("assistant", content, reasoning_of(entry), calls))
         else:
             call_id = next(iter(entry.get("tool_call_ids") or ()), None)
             messages.append(observation(entry["role"], content, call_id))
@@ -50,33 +55,31 @@ def to_trajectory(data: dict[str, Any], *, id: str) -> Trajectory:
 
 
 def _task_id(id: str, config: dict[str, Any]) -> str | None:
-    """The file's name, unless the run's settings show that it was renamed from the task's id."""
+    """The benchmark's id if the run's settings have one, or else the name of the run's own file."""
+    stated = str((config.get("problem_statement") or {}).get("id"))
     name = id.rpartition("/")[2]
-    stated = (config.get("problem_statement") or {}).get("id")
-    if stated and "__" in str(stated):
-        return str(stated)
-    return None if "#" in name else name
-
-
-def _calls(turn: dict[str, Any]) -> tuple[ToolCall, ...]:
-    if calls := openai_calls(turn):
-        return calls
-    # An action may be one of the agent's own commands, such as `edit`, so it is no shell command.
-    action = text_of(turn.get("action")).strip()
-    return (ToolCall(action.split(maxsplit=1)[0], action, inline=True),) if action else ()
+    return stated if "__" in stated else None if "#" in name else name
 
 
 def _versions(turns: list[dict[str, Any]], steps: list[dict[str, Any]]) -> list[ProgramVersion]:
     """The `diff_state` tool's diffs. `trajectory` also lists retries, which the chat lacks."""
     diffs: list[str | None] = []
     remaining = iter(steps)
-    if any("diff" in (step.get("state") or ()) for step in steps):
+    if any(isinstance(step.get("state"), dict) and "diff" in step["state"] for step in steps):
         for turn in turns:
             action = text_of(turn.get("action")).strip()
             step = next((s for s in remaining if text_of(s["action"]).strip() == action), None)
             if step is None:
                 raise ValueError(f"the action {action!r:.60} is in `history` but not `trajectory`")
-            diff = (decoded(step.get("state")) or {}).get("diff")
-            # The tool strips the diff's last newline, without which git refuses it.
-            diffs.append(diff + "\n" if diff and not diff.endswith("\n") else diff)
+            diff = (step.get("state") or {}).get("diff")
+            diffs.append(diff and _unstripped(diff))
     return versions_from_diffs(diffs)
+
+
+def _unstripped(diff: str) -> str:
+    """Put back the last newline and blank context lines, which the tool strips and git needs."""
+    diff = diff.removesuffix("\n") + "\n"
+    header, *lines = diff.rpartition("\ndiff --git ")[2].rpartition("\n@@ ")[2].split("\n")
+    hunk = re.match(r"-\d+,(\d+) ", header)
+    missing = int(hunk[1]) - sum(line.startswith((" ", "-")) for line in lines) if hunk else 0
+    return diff + " \n" * min(missing, _CONTEXT_LINES)
