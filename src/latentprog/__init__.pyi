@@ -15,3 +15,8 @@ from .probes import ContrastiveProbe as ContrastiveProbe
 from . import agents as agents
 from . import data as data
 from .probes import LinearProbe as LinearProbe
+from . import probes as probes
+from . import horizon as horizon
+from .horizon import HorizonResult as HorizonResult
+from .horizon import HorizonSweep as HorizonSweep
+from .horizon import latent_trajectory as latent_trajectory

@@ -10,3 +10,8 @@ from .geometry import rsa_null as rsa_null
 from .retrieval import cross_language_top1 as cross_language_top1
 from .retrieval import recall_at_k as recall_at_k
 from .retrieval import two_way_choice as two_way_choice
+from .bootstrap import Estimate as Estimate
+from .bootstrap import TaskBootstrap as TaskBootstrap
+from .calibration import brier as brier
+from .calibration import ece as ece
+from .ranking import auc as auc

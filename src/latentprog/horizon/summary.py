@@ -1,0 +1,79 @@
+"""A result in a few plain lines."""
+
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from latentprog.horizon.baselines import BASELINES
+from latentprog.horizon.table import PROBE, UNDERPOWERED_TASKS
+
+if TYPE_CHECKING:
+    from latentprog.horizon.result import HorizonResult
+
+WIDTH = 100
+
+
+def summarize(result: "HorizonResult") -> str:
+    source, settings = result.source, result.settings
+    folds = len(result.split)
+    lines = [
+        f"{source.model or 'Activations'}: {source.n_runs:,} runs of {source.n_tasks:,} tasks, "
+        f"{source.n_rows:,} rows, " + (f"{folds} folds" if folds > 1 else "one split"),
+    ]
+    for name in settings.properties:
+        lines += ["", *_property_lines(result, name)]
+    notes = (
+        f"Horizons are in steps, up to k_max={settings.k_max}; ≥ marks a lower bound. Labels that "
+        "persist and easy tasks lengthen the pooled horizon, but not the matched one. Intervals "
+        f"are 95%, over test tasks. Underpowered: under {UNDERPOWERED_TASKS} tasks hold a class."
+    )
+    if source.n_runs == source.n_tasks:
+        notes += (
+            f" There is one rollout a task ({source.n_runs} runs), and the matched horizon needs "
+            "several: sample more rollouts."
+        )
+    if unconverged := (~result.scores["converged"]).sum():
+        notes += f" {unconverged} cells did not converge: see the table's `converged` column."
+    return "\n".join([*lines, "", *textwrap.wrap(notes, WIDTH)])
+
+
+def _property_lines(result: "HorizonResult", name: str) -> list[str]:
+    table = result.scores[result.scores["property"] == name]
+    horizon = result.horizon(name)
+    now = table[table["analysis"] == "current"]
+    probe = now[now["predictor"] == PROBE].iloc[0]
+    lines = [f"{name} (layer {horizon.layer})", _line("now", _auc(probe))]
+    baselines = now[now["predictor"].isin(BASELINES)].dropna(subset="auc")
+    if len(baselines):
+        best = baselines.iloc[baselines["auc"].argmax()]
+        lead = f"lead {best['lead']:+.2f}{_interval(best, 'lead', '+')}"
+        lines.append(_line("best baseline", f"{best['predictor']}, AUC {best['auc']:.2f}; {lead}"))
+    ahead = table[(table["predictor"] == PROBE) & (table["k"] == 1)].set_index("analysis")
+    for analysis, steps, is_bound in (
+        ("pooled", horizon.pooled, horizon.pooled_is_lower_bound),
+        ("matched", horizon.matched, horizon.matched_is_lower_bound),
+    ):
+        if analysis in ahead.index:
+            first = _auc(ahead.loc[analysis])
+            text = first if steps is None else f"{'≥ ' * is_bound}{steps}; at k=1, {first}"
+            lines.append(_line(f"{analysis} horizon", text))
+    return lines
+
+
+def _line(label: str, text: str) -> str:
+    head = f"  {label:<17}"
+    return textwrap.fill(text, WIDTH, initial_indent=head, subsequent_indent=" " * len(head))
+
+
+def _auc(row: Any) -> str:
+    if np.isnan(row["auc"]):
+        return f"undefined: {row['reason']}"
+    text = f"AUC {row['auc']:.2f}{_interval(row, 'auc')} on {row['tasks']} tasks"
+    return text + ", underpowered" * bool(row["underpowered"])
+
+
+def _interval(row: "pd.Series[Any]", column: str, sign: str = "") -> str:
+    low, high = row[f"{column}_low"], row[f"{column}_high"]
+    return " [no interval]" if np.isnan(low) else f" [{low:{sign}.2f}, {high:{sign}.2f}]"

@@ -1,0 +1,117 @@
+"""Intervals from resampling tasks, since the rows of one task are not independent."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+from scipy.special import ndtri, stdtrit
+
+from latentprog.metrics.calibration import resampled_brier, resampled_ece
+from latentprog.metrics.cases import Cases, Values, score_targets
+from latentprog.metrics.ranking import resampled_auc
+
+# With fewer tasks, all of them fall on one side by chance more than 5% of the time.
+MIN_TASKS = 5
+
+
+def draw_tasks(n_tasks: int, resamples: int, seed: int) -> Float[np.ndarray, "sample task"]:
+    """How often each task counts: once in row 0, and as drawn with replacement in the others."""
+    drawn = np.random.default_rng(seed).integers(n_tasks, size=(resamples, n_tasks))
+    cells = (drawn + n_tasks * np.arange(resamples)[:, None]).ravel()
+    counts = np.bincount(cells, minlength=resamples * n_tasks).reshape(resamples, n_tasks)
+    return np.vstack([np.ones(n_tasks), counts])
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A statistic with its 95% interval. Subtract two from one bootstrap for a paired difference.
+
+    The interval is the percentile interval, stretched by Student's t for the number of tasks:
+    unstretched, it is too narrow for a few dozen tasks or fewer. Under five tasks it is NaN.
+
+    Attributes:
+        samples: The statistic on the data, then on each resample. NaN where it is undefined.
+        n_tasks: How many tasks bear on it.
+        variance_factor: How far the true variance may exceed that of the resamples.
+    """
+
+    samples: Float[np.ndarray, "*target sample"]
+    n_tasks: Int[np.ndarray, "*target"] | int
+    variance_factor: float = 1.0
+
+    @property
+    def value(self) -> Float[np.ndarray, "*target"]:
+        return self.samples[..., 0][()]
+
+    @property
+    def low(self) -> Float[np.ndarray, "*target"]:
+        return self._bounds[0]
+
+    @property
+    def high(self) -> Float[np.ndarray, "*target"]:
+        return self._bounds[1]
+
+    def columns(self, name: str, lowest: float = 0, highest: float = 1) -> dict[str, np.ndarray]:
+        """The value and its interval, cut to the statistic's range, as columns of a table."""
+        low, high = (bound.clip(lowest, highest) for bound in self._bounds)
+        return {name: self.value, f"{name}_low": low, f"{name}_high": high}
+
+    @cached_property
+    def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        n = np.where(np.asarray(self.n_tasks) >= MIN_TASKS, self.n_tasks, np.nan)
+        stretch = stdtrit(n - 1, 0.975) / ndtri(0.975) * np.sqrt(self.variance_factor * n / (n - 1))
+        ordered = np.sort(self.samples[..., 1:])  # NaN sorts last
+        last = np.maximum(np.isfinite(ordered).sum(axis=-1, keepdims=True) - 1, 0)
+        low, high = (
+            np.take_along_axis(ordered, np.rint(share * last).astype(int), -1)[..., 0]
+            for share in (0.025, 0.975)
+        )
+        return self.value + stretch * (low - self.value), self.value + stretch * (high - self.value)
+
+    def __sub__(self, other: Self) -> Self:
+        n_tasks = np.minimum(self.n_tasks, other.n_tasks)
+        return type(self)(self.samples - other.samples, n_tasks, self.variance_factor)
+
+    def __repr__(self) -> str:
+        value, low, high = (np.round(part, 3) for part in (self.value, self.low, self.high))
+        return f"Estimate(value={value}, low={low}, high={high})"
+
+
+class TaskBootstrap:
+    """AUC, Brier score and ECE with intervals, for one or many targets, on shared resamples.
+
+    Args:
+        tasks: [row], the task of each row.
+    """
+
+    def __init__(self, tasks: ArrayLike, resamples: int = 1000, seed: int = 0) -> None:
+        names, self._tasks = np.unique(np.asarray(tasks), return_inverse=True)
+        self.draws = draw_tasks(len(names), resamples, seed)
+
+    def auc(self, y: Values, scores: Values) -> Estimate:
+        return self._estimate(resampled_auc, y, scores)
+
+    def brier(self, y: Values, probabilities: Values) -> Estimate:
+        return self._estimate(resampled_brier, y, probabilities)
+
+    def ece(self, y: Values, probabilities: Values) -> Estimate:
+        return self._estimate(resampled_ece, y, probabilities)
+
+    def _estimate(
+        self, metric: Callable[[Cases, np.ndarray], np.ndarray], y: Values, scores: Values
+    ) -> Estimate:
+        def tasks_and_samples(cases: Cases) -> np.ndarray:
+            return np.append(min(tasks_by_class(cases)), metric(cases, self.draws))
+
+        found = score_targets(tasks_and_samples, y, scores, tasks=self._tasks)
+        return Estimate(found[..., 1:], found[..., 0].astype(int))
+
+
+def tasks_by_class(cases: Cases) -> tuple[int, int]:
+    """How many tasks hold a positive, and how many a negative."""
+    holds = np.bincount(2 * cases.tasks + cases.is_positive) > 0
+    return int(holds[1::2].sum()), int(holds[::2].sum())

@@ -1,0 +1,101 @@
+"""One target's known rows, and the loop that scores many targets."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
+
+from latentprog._jobs import map_jobs
+
+Result = TypeVar("Result")
+Values = ArrayLike | torch.Tensor
+
+# With fewer rows than this, NumPy holds the interpreter lock too long for threads to help.
+MIN_ROWS_FOR_THREADS = 20_000
+
+
+class Cases(NamedTuple):
+    """The rows whose label is known. `tasks` counts from 0."""
+
+    is_positive: Bool[np.ndarray, " row"]
+    scores: Float[np.ndarray, " row"]
+    weights: Float[np.ndarray, " row"]
+    tasks: Int[np.ndarray, " row"]
+
+
+def as_numpy(values: Values) -> np.ndarray:
+    """Floating-point values on the CPU, copied only if they have to be."""
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    array = np.asarray(values)
+    return array if array.dtype.kind == "f" else array.astype(float)
+
+
+def check_binary(y: np.ndarray) -> None:
+    invalid = y[(y != 0) & (y != 1) & ~np.isnan(y)]
+    if invalid.size:
+        raise ValueError(f"y must hold 0, 1, or NaN for unknown, but it holds {invalid[0]}.")
+
+
+def checked_weights(sample_weight: Values, n_rows: int) -> Float[np.ndarray, " row"]:
+    weights = as_numpy(sample_weight).astype(float)
+    if weights.shape != (n_rows,) or not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError(f"sample_weight must be {n_rows} finite numbers, none negative.")
+    return weights
+
+
+def map_targets(work: Callable[[int], Result], targets: Sequence[int], rows: int) -> list[Result]:
+    """Apply `work` to each target, on all cores if there are enough rows."""
+    workers = torch.get_num_threads() if rows >= MIN_ROWS_FOR_THREADS and len(targets) > 1 else 1
+    jobs = {f"target {target}": target for target in targets}
+    return list(
+        map_jobs(work, jobs, description="Scoring", workers=workers, progress=False).values()
+    )
+
+
+def score_targets(
+    metric: Callable[[Cases], ArrayLike],
+    y: Values,
+    scores: Values,
+    sample_weight: Values | None = None,
+    tasks: Int[np.ndarray, " row"] | None = None,
+) -> np.ndarray:
+    """Apply `metric` to `y` and `scores` of shape [row], or to each column of [row, target].
+
+    It sees no case at all for a target whose scores are all NaN, such as an unfitted probe's.
+    """
+    y, scores = as_numpy(y), as_numpy(scores)
+    if y.shape != scores.shape or y.ndim not in (1, 2):
+        raise ValueError(
+            f"y has shape {y.shape} and the scores {scores.shape}. "
+            "Both must be [row], or both [row, target]."
+        )
+    n_rows = len(y)
+    weights = np.ones(n_rows) if sample_weight is None else checked_weights(sample_weight, n_rows)
+    row_tasks = np.zeros(n_rows, np.int64) if tasks is None else tasks
+    if len(row_tasks) != n_rows:
+        raise ValueError(f"y has {n_rows} rows, but tasks has {len(row_tasks)}.")
+    labels, values = np.atleast_2d(y.T), np.atleast_2d(scores.T)
+
+    def score(target: int) -> ArrayLike:
+        label, value = np.ascontiguousarray(labels[target]), values[target]
+        check_binary(label)
+        known = np.flatnonzero(~np.isnan(label))
+        value = value[known]
+        if np.isnan(value).all():
+            known, value = known[:0], value[:0]
+        if np.isnan(value).any():
+            raise ValueError(f"Target {target} has NaN scores on rows whose label is known.")
+        return metric(Cases(label[known] == 1, value, weights[known], row_tasks[known]))
+
+    results = np.array(map_targets(score, range(len(labels)), n_rows))
+    return results if y.ndim == 2 else results[0]
+
+
+def ratio(numerator: ArrayLike, denominator: ArrayLike) -> np.ndarray:
+    """The quotient, and NaN where there is nothing to divide by."""
+    return np.asarray(np.divide(numerator, np.where(np.equal(denominator, 0), np.nan, denominator)))

@@ -1,0 +1,123 @@
+"""Preconditioned L-BFGS for many convex problems in step, one evaluation an iteration."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol, Self
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.linalg import vecdot
+
+HISTORY = 20
+SUFFICIENT_DECREASE = 1e-4
+BACKTRACK = 0.25
+MAX_CAUTION = 30
+LAST_STEP = 100  # in units of `tol`
+ROUNDING = 3e-7  # the relative error of an objective that is summed in float32
+
+
+@dataclass
+class Point:
+    """Where each problem stands. `curvature` is the scale of its Hessian there."""
+
+    parameters: Float[Tensor, "problem parameter"]
+    value: Float[Tensor, " problem"]
+    gradient: Float[Tensor, "problem parameter"]
+    curvature: Float[Tensor, " problem"]
+
+    def __getitem__(self, index: Tensor) -> Self:
+        return type(self)(*(field[index] for field in vars(self).values()))
+
+    def __setitem__(self, index: Tensor, other: Self) -> None:
+        for field, source in zip(vars(self).values(), vars(other).values(), strict=True):
+            field[index] = source
+
+
+class Objective(Protocol):
+    def evaluate(
+        self, problems: Int[Tensor, " problem"], parameters: Float[Tensor, "problem parameter"], /
+    ) -> Point: ...
+
+    def precondition(
+        self,
+        problems: Int[Tensor, " problem"],
+        point: Point,
+        vectors: Float[Tensor, "problem parameter"],
+        /,
+    ) -> Float[Tensor, "problem parameter"]:
+        """Multiply by an approximate inverse of the Hessian at `point`."""
+
+
+Pair = tuple[Tensor, Tensor, Tensor]
+"""A step, the change in gradient over it, and the inverse of their product."""
+
+
+def minimize(
+    objective: Objective, point: Point, *, tol: float, max_iter: int
+) -> tuple[Bool[Tensor, " problem"], Int[Tensor, " problem"]]:
+    """Move `point` to the minima. Return which problems converged, and in how many iterations.
+
+    A problem has converged, and leaves the batch, once the next step promises less than `tol`
+    and the last one gave little. The longer a problem takes, the worse the preconditioner fits
+    it and the more that promise understates the gap, so it is multiplied by a growing caution.
+
+    A step that fails is not taken, but what it showed about the curvature is kept, so a line
+    search never holds up the other problems.
+    """
+    active = torch.arange(len(point.value), device=point.value.device)
+    converged = torch.zeros_like(active, dtype=torch.bool)
+    iterations = torch.zeros_like(active)
+    here = point[active]
+    step_size = torch.ones_like(here.gradient[:, 0])
+    progress = torch.full_like(here.value, torch.inf)
+    history: deque[Pair] = deque(maxlen=HISTORY)
+    for iteration in range(max_iter + 1):
+        direction = -_two_loop(
+            here.gradient, history, partial(objective.precondition, active, here)
+        )
+        promised = -vecdot(here.gradient, direction) / 2
+        caution = min(1 + iteration**2 / 4, MAX_CAUTION)
+        done = (promised * caution < tol) & (progress < LAST_STEP * tol)
+        converged[active], iterations[active] = done, iteration
+        point[active] = here
+        if iteration == max_iter or done.all():
+            break
+        if done.any():
+            keep = (~done).nonzero()[:, 0]
+            active, here, direction = active[keep], here[keep], direction[keep]
+            promised, step_size, progress = promised[keep], step_size[keep], progress[keep]
+            history = deque(((s[keep], y[keep], r[keep]) for s, y, r in history), maxlen=HISTORY)
+
+        step = step_size[:, None] * direction
+        trial = objective.evaluate(active, here.parameters + step)
+        change = trial.gradient - here.gradient
+        product = vecdot(step, change)[:, None]
+        history.append((step, change, torch.where(product > 1e-30, 1 / product, 0)))
+        decrease = here.value - trial.value
+        accepted = decrease >= SUFFICIENT_DECREASE * step_size * promised - ROUNDING * here.value
+        here[accepted] = trial[accepted]
+        progress = decrease.abs() / step_size
+        step_size = torch.where(
+            accepted, (step_size / BACKTRACK).clamp(max=1), step_size * BACKTRACK
+        )
+    return converged, iterations
+
+
+def _two_loop(
+    gradient: Float[Tensor, "problem parameter"],
+    history: deque[Pair],
+    precondition: Callable[[Tensor], Tensor],
+) -> Float[Tensor, "problem parameter"]:
+    """The inverse Hessian that the history implies, times the gradient."""
+    vector = gradient.clone()
+    shares = []
+    for step, change, inverse in reversed(history):
+        shares.append(inverse * vecdot(step, vector)[:, None])
+        vector.addcmul_(shares[-1], change, value=-1)
+    vector = precondition(vector)
+    for (step, change, inverse), share in zip(history, reversed(shares), strict=True):
+        vector.addcmul_(share - inverse * vecdot(change, vector)[:, None], step)
+    return vector

@@ -1,0 +1,172 @@
+"""A matrix of rows that is read in blocks, from memory or from disk, onto a CPU or a GPU."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from latentprog.recording import ActivationStore
+
+Reader = Callable[[], Float[Tensor, "row d"]]
+
+# On a CPU a block stays in cache between the two products of a pass. On a GPU it fills the cores.
+CPU_BLOCK_VALUES = 2**21
+GPU_BLOCK_VALUES = 2**27
+MIN_BLOCK_WIDTH = 512  # narrow rows still bring a [target, row] block of logits
+READ_AHEAD = 4
+# The page cache already holds a store that fits, so on a CPU a second copy gains little.
+CPU_MEMORY_GB = 1.0
+GPU_MEMORY_SHARE = 0.6
+
+
+def choose_device(device: str | torch.device | None) -> torch.device:
+    """The device asked for, else a GPU if there is one."""
+    return torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+class Rows:
+    """Rows in pieces, which stay resident in their own dtype as far as the memory budget goes.
+
+    Args:
+        readers: Each returns one piece. Pieces past the budget are read again on every pass.
+        shape: The shape of all the pieces together.
+        device: Where the arithmetic runs.
+        memory_gb: The budget for resident pieces.
+    """
+
+    def __init__(
+        self,
+        readers: Sequence[Reader],
+        shape: tuple[int, int],
+        *,
+        device: str | torch.device | None = None,
+        memory_gb: float | None = None,
+    ) -> None:
+        self.count, self.width = shape
+        self.device = choose_device(device)
+        self.block_rows = _block_rows(self.width, self.device)
+        self._readers = readers
+        self._resident: list[Tensor] = []
+        self._free_bytes = 1e9 * (
+            default_memory_gb(self.device) if memory_gb is None else memory_gb
+        )
+        self._origin: Tensor | None = None
+
+    @classmethod
+    def from_array(
+        cls,
+        x: Float[np.ndarray | Tensor, "row d"],
+        *,
+        device: str | torch.device | None = None,
+        memory_gb: float | None = None,
+    ) -> Self:
+        """View an array, a memory map or a tensor as rows, without copying it."""
+        if not isinstance(x, Tensor):
+            with warnings.catch_warnings(action="ignore"):  # read-only is fine: we never write
+                x = torch.from_numpy(x if min(x.strides) >= 0 else x.copy())
+        pieces = x.detach().split(_block_rows(x.shape[1], choose_device(device)))
+        readers = [piece.detach for piece in pieces]
+        rows = cls(readers, (len(x), x.shape[1]), device=device, memory_gb=memory_gb)
+        if x.device.type == rows.device.type:
+            rows._resident = list(pieces)
+        return rows
+
+    @classmethod
+    def from_store(
+        cls,
+        store: "ActivationStore",
+        layer: int,
+        run_ids: Sequence[str] | None = None,
+        *,
+        device: str | torch.device | None = None,
+        memory_gb: float | None = None,
+    ) -> Self:
+        """Stream one layer of these runs, in this order. The default is `store.run_ids`."""
+        run_ids = store.run_ids if run_ids is None else run_ids
+        counts = {run_id: len(store.steps(run_id)) for run_id in run_ids}
+        readers = [partial(store.rows, run_id, layer) for run_id in run_ids if counts[run_id]]
+        shape = (sum(counts[run_id] for run_id in run_ids), store.width)
+        return cls(readers, shape, device=device, memory_gb=memory_gb)
+
+    @property
+    def origin(self) -> Float[Tensor, " d"]:
+        """A typical row. Blocks are given relative to it, so that float32 keeps their detail."""
+        if self._origin is None:
+            head = self._readers[0]()[:64].to(self.device)
+            self._origin = head.to(torch.promote_types(head.dtype, torch.float32)).median(0).values
+        return self._origin
+
+    def blocks(self) -> Iterator[tuple[slice, Float[Tensor, "row d"]]]:
+        """Yield float32 blocks of `row - origin`, with their places. They share one buffer."""
+        if not self.count:
+            return
+        buffer = torch.empty(min(self.block_rows, self.count), self.width, device=self.device)
+        origin, start, filled = self.origin, 0, 0
+        for piece in self._pieces():
+            while len(piece):
+                taken = min(len(piece), len(buffer) - filled)
+                torch.sub(piece[:taken], origin, out=buffer[filled : filled + taken])
+                piece, filled = piece[taken:], filled + taken
+                if filled == len(buffer) or start + filled == self.count:
+                    yield slice(start, start + filled), buffer[:filled]
+                    start, filled = start + filled, 0
+
+    def logits(
+        self, coef: Float[np.ndarray, "target d"], intercept: Float[np.ndarray, " target"]
+    ) -> Float[np.ndarray, "target row"]:
+        """The scores of every row under probes given in the rows' own units."""
+        scores = torch.empty(len(coef), self.count, dtype=torch.float32)
+        if self.count:
+            weights = torch.tensor(coef, dtype=torch.float64, device=self.device)
+            bias = torch.tensor(intercept, device=self.device) + weights @ self.origin.double()
+            weights, bias = weights.float(), bias.float()[:, None]
+            for place, block in self.blocks():
+                refuse_non_finite(block.sum(dim=0))
+                scores[:, place] = torch.addmm(bias, weights, block.T)
+        return scores.numpy()
+
+    def _pieces(self) -> Iterator[Tensor]:
+        """The resident pieces, then the others, read by a thread while the caller computes."""
+        waiting = deque(self._readers[len(self._resident) :])
+        yield from self._resident
+        if not waiting:
+            return
+        ahead: deque[Future[Tensor]] = deque()
+        with ThreadPoolExecutor(1) as reader:
+            while waiting or ahead:
+                while waiting and len(ahead) < READ_AHEAD:
+                    ahead.append(reader.submit(waiting.popleft()))
+                piece = ahead.popleft().result().to(self.device)
+                self._free_bytes -= piece.nbytes
+                if self._free_bytes >= 0:
+                    self._resident.append(piece)
+                yield piece
+
+
+def refuse_non_finite(sums: Tensor) -> None:
+    """Check sums over rows, which is cheaper than checking the rows and finds the same."""
+    if not sums.isfinite().all():
+        raise ValueError(
+            "The rows hold NaN, infinity or values too large for float32. "
+            "Drop those rows, or record them again in bfloat16 or float32."
+        )
+
+
+def _block_rows(width: int, device: torch.device) -> int:
+    values = CPU_BLOCK_VALUES if device.type == "cpu" else GPU_BLOCK_VALUES
+    return max(values // max(width, MIN_BLOCK_WIDTH), 256)
+
+
+def default_memory_gb(device: torch.device) -> float:
+    if device.type != "cuda":
+        return CPU_MEMORY_GB
+    torch.cuda.empty_cache()  # what an earlier layer's rows held counts as free
+    return GPU_MEMORY_SHARE * torch.cuda.mem_get_info(device)[0] / 1e9

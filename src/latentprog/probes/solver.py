@@ -1,0 +1,163 @@
+"""The one solver behind `LinearProbe` and `HorizonSweep`."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Self, get_args
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from sklearn.exceptions import ConvergenceWarning
+
+from latentprog.probes.labels import Signs, distinct
+from latentprog.probes.lbfgs import minimize
+from latentprog.probes.logistic import LogisticObjective
+from latentprog.probes.rows import Rows
+
+Solver = Literal["logistic", "ridge"]
+L2_PATH = (1.0, 0.1, 0.01, 0.001)
+TOL = 3e-6
+MAX_ITER = 1000
+
+MAX_SAMPLE_VALUES = 2**27
+ALWAYS_FULL_RANK = 1024
+LOW_RANK = 128
+
+
+@dataclass
+class Fit:
+    """One probe a target. A target without both classes has NaN weights.
+
+    Attributes:
+        validation_score: The score that chose `l2`. Where it is NaN, `l2` is the path's first.
+        score_std: The standard deviation of the logit on training rows.
+    """
+
+    coef: Float[np.ndarray, "target d"]
+    intercept: Float[np.ndarray, " target"]
+    l2: Float[np.ndarray, " target"]
+    converged: Bool[np.ndarray, " target"]
+    n_iter: Int[np.ndarray, " target"]
+    validation_score: Float[np.ndarray, " target"]
+    score_std: Float[np.ndarray, " target"]
+
+    @classmethod
+    def unfitted(cls, targets: int, width: int) -> Self:
+        coef, nan = np.full((targets, width), np.nan), np.full(targets, np.nan)
+        converged, n_iter = np.ones(targets, bool), np.zeros(targets, np.int64)
+        return cls(coef, nan.copy(), nan.copy(), converged, n_iter, nan.copy(), nan.copy())
+
+    def __getitem__(self, index: np.ndarray | slice) -> Self:
+        return type(self)(*(field[index] for field in vars(self).values()))
+
+    def __setitem__(self, index: np.ndarray | slice, other: Self) -> None:
+        for field, source in zip(vars(self).values(), vars(other).values(), strict=True):
+            field[index] = source
+
+
+def l2_path(l2: float | Sequence[float]) -> Float[np.ndarray, " path"]:
+    """The values to try, strongest first: each optimum is then a good start for the next."""
+    path = np.unique(np.asarray(l2, dtype=float))[::-1]
+    if not (path.size and np.isfinite(path).all() and (path > 0).all()):
+        raise ValueError(f"l2 must be a positive number or a sequence of them, not {l2!r}.")
+    return path
+
+
+def check_solver(solver: str) -> None:
+    if solver not in get_args(Solver):
+        raise ValueError(f"solver must be one of {get_args(Solver)}, not {solver!r}.")
+
+
+def has_both_classes(
+    signs: Signs, weights: Float[np.ndarray, " row"] | None = None
+) -> Bool[np.ndarray, " target"]:
+    counted = signs if weights is None else signs[:, weights > 0]
+    return np.asarray((counted.max(axis=1, initial=0) > 0) & (counted.min(axis=1, initial=0) < 0))
+
+
+def fit_probes(
+    rows: Rows,
+    signs: Signs,
+    path: Float[np.ndarray, " path"] | Float[np.ndarray, "path target"],
+    *,
+    weights: Float[np.ndarray, " row"] | None = None,
+    validate: Callable[[Fit], Float[np.ndarray, " target"]] | None = None,
+    solver: Solver = "logistic",
+    tol: float = TOL,
+    max_iter: int = MAX_ITER,
+) -> Fit:
+    """Fit every target at each l2 of the path, and keep the fit that `validate` scores highest."""
+    best = Fit.unfitted(len(signs), rows.width)
+    fittable = np.flatnonzero(has_both_classes(signs, weights))
+    if not fittable.size:
+        return best
+    path = np.broadcast_to(path.reshape(len(path), -1), (len(path), len(signs)))
+    # Equal targets are common: a run's outcome is the same label at every horizon.
+    labelling = distinct(signs[target] for target in fittable)[1]
+    first, copy_of = distinct(np.column_stack([labelling, path.T[fittable]]))
+    solved = fittable[first]
+
+    row_weights = np.ones(rows.count) if weights is None else weights / weights.mean()
+    sample_size, rank = _preconditioner_size(rows, len(solved), solver)
+    objective = LogisticObjective(
+        rows,
+        torch.from_numpy(signs[solved]).to(rows.device),
+        torch.from_numpy(row_weights).float().to(rows.device),
+        sample_size=sample_size,
+        rank=rank,
+    )
+    l2s = torch.tensor(path[:, solved], dtype=torch.float32, device=rows.device)
+    solutions = _solve_path(objective, l2s, solver, tol, max_iter)
+    for index, (parameters, converged, n_iter) in enumerate(solutions):
+        fit = Fit.unfitted(len(signs), rows.width)
+        coef, intercept = objective.in_row_units(parameters)
+        fit.coef[fittable], fit.intercept[fittable] = coef[copy_of], intercept[copy_of]
+        fit.l2[fittable] = path[index, fittable]
+        fit.converged[fittable] = converged.cpu().numpy()[copy_of]
+        fit.n_iter[fittable] = n_iter.cpu().numpy()[copy_of]
+        if validate:
+            fit.validation_score[fittable] = validate(fit)[fittable]
+        is_better = (fit.validation_score > best.validation_score) | (index == 0)
+        best[is_better] = fit[is_better]
+    best.score_std[fittable] = objective.score_std(best.coef[fittable])
+    if not best.converged.all():
+        warnings.warn(
+            f"{(~best.converged).sum()} of {len(signs)} probes did not converge in {max_iter} "
+            "iterations, and are flagged in the result. Raise max_iter or l2.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+    return best
+
+
+def _solve_path(
+    objective: LogisticObjective,
+    l2s: Float[torch.Tensor, "path target"],
+    solver: Solver,
+    tol: float,
+    max_iter: int,
+) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Yield the parameters at each l2, whether they converged, and in how many iterations."""
+    if solver == "ridge":
+        for l2 in l2s:
+            yield objective.discriminant(l2), torch.ones_like(l2), torch.zeros_like(l2)
+        return
+    point = objective.start(l2s[0])
+    for l2 in l2s:
+        objective.change_l2(point, l2)
+        converged, n_iter = minimize(objective, point, tol=tol, max_iter=max_iter)
+        yield point.parameters, converged, n_iter
+
+
+def _preconditioner_size(rows: Rows, targets: int, solver: Solver) -> tuple[int, int]:
+    """How many rows and eigenvectors to use, so that they cost a few iterations at most."""
+    width = rows.width
+    most_rows = max(MAX_SAMPLE_VALUES // width, 4 * width)
+    if solver == "ridge":
+        return most_rows, width
+    # Below about ten targets, reading the rows takes longer than the arithmetic.
+    iteration_flops = 4 * rows.count * width * max(targets, 10)
+    sample_size = min(max(iteration_flops // width**2, 8 * width, 4096), most_rows)
+    eigh_pays = width <= ALWAYS_FULL_RANK or 10 * width**3 < 50 * iteration_flops
+    return sample_size, width if eigh_pays else LOW_RANK

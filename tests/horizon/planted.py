@@ -1,0 +1,46 @@
+"""Simulated runs whose activations encode known things, and nothing else."""
+
+import numpy as np
+import torch
+
+import latentprog as lp
+
+WIDTH = 16
+SIGNAL_LAYER = 2
+
+
+def planted_runs(look_ahead=0, *, tasks=200, rollouts=8, steps=20, rows=2, seed=0, prefix="task"):
+    """Yield each run, its rows by layer, and their steps.
+
+    A run is solved from a random step on, at a rate that depends on its task. `SIGNAL_LAYER`
+    encodes the current label, the task's difficulty and the position. If the label changes within
+    `look_ahead` steps, it also encodes in how many. Layer 1 is noise.
+    """
+    generator = np.random.default_rng(seed)
+    t = np.repeat(np.arange(steps), rows)
+    for task in range(tasks):
+        ease = generator.normal()
+        for rollout in range(rollouts):
+            solved_at = generator.geometric(1 / (1 + np.exp(2.5 - ease)))
+            signal, noise = generator.normal(size=(2, len(t), WIDTH)).astype(np.float32)
+            signal[:, 0] += 1.5 * (t >= solved_at)
+            signal[:, 1] += 2 * ease
+            signal[:, 2] += 4 * t / steps
+            for k in range(1, look_ahead + 1):
+                signal[:, 2 + k] += 2 * (t + k == solved_at)
+            run = lp.Trajectory.from_labels(
+                f"{prefix}{task}/{rollout}",
+                task_id=f"{prefix}{task}",
+                labels={"solved": np.arange(steps) >= solved_at},
+            )
+            yield run, {1: torch.from_numpy(noise), SIGNAL_LAYER: torch.from_numpy(signal)}, t
+
+
+def planted_study(path, look_ahead=0, model=None, **options):
+    """A store at `path` and its runs."""
+    store = lp.ActivationStore.create(path, model=model)
+    runs = []
+    for run, rows, steps in planted_runs(look_ahead, **options):
+        store.add(run.id, rows, steps=steps)
+        runs.append(run)
+    return store, lp.TrajectoryDataset(runs)
