@@ -92,11 +92,11 @@ def test_rope_that_depends_on_length_is_never_chunked_cut_or_padded(rope):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pooled_batches_equal_single_sequences(family):
     model = tiny_model(family)
-    sequences = [random_ids(length, length) for length in (12, 40, 3, 25, 40)]
+    sequences = [random_ids(length, length) for length in (24, 40, 3, 25, 38)]
     spans = [[(1, len(ids) - 1), (len(ids) - 2, len(ids) - 1)] for ids in sequences]
     counts = count_tokens(model)
     means = ActivationRecorder(model, chunk_size=20).pool(sequences, spans, progress=False)
-    assert counts == [2 * 39, 3 * 24]
+    assert counts == [2 * 39, 2 * 24, 2]
     for ids, own, pooled in zip(sequences, spans, means, strict=True):
         states = reference(model, ids)
         assert_close(pooled, torch.stack([states[:, start:end].mean(1) for start, end in own]))

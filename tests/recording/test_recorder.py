@@ -1,5 +1,6 @@
 import dataclasses
 import errno
+import json
 import multiprocessing
 import os
 import resource
@@ -40,8 +41,8 @@ def spelled_turns(run, forget=False):
         header = f"<|start|>{message.role}\n"
         thought = f"<think>{message.reasoning}</think>" if message.reasoning else ""
         said = message.content.strip() + "".join(
-            f'<call>{{"name": "bash", "arguments": {{"command": "{c.arguments["command"]}"}}}}</call>'
-            for c in message.tool_calls
+            f"<call>{json.dumps({'name': call.name, 'arguments': call.arguments})}</call>"
+            for call in message.tool_calls
         )
         if message.role == "assistant":
             yield TOKENIZER.encode(history + header), TOKENIZER.encode(f"{thought}{said}<|end|>")
@@ -159,7 +160,7 @@ def test_reasoning_is_dropped_only_on_request(tmp_path):
 
 def test_a_tokenizer_without_a_template_needs_one(tmp_path):
     bare = {"tokenizer": tiny_tokenizer(template=None)}
-    with pytest.raises(ValueError, match="no chat template.*chat_template="):
+    with pytest.raises(ValueError, match=r"no chat template.*chat_template="):
         record([tiny_run()], tmp_path, recorder=bare)
     assert len(record([tiny_run()], tmp_path, recorder=bare | {"chat_template": TEMPLATE})) == 1
 

@@ -140,9 +140,10 @@ class ResidualStream:
     def _find_blocks(self) -> list[nn.Module]:
         count = getattr(self.config, "num_hidden_layers", None)
         lists = [
-            child
-            for child in self.decoder.children()
-            if isinstance(child, nn.ModuleList) and len(child) == count
+            module
+            for name, module in self.decoder.named_modules()
+            # Deeper lists lie inside a block, and hold its experts.
+            if name.count(".") < 2 and isinstance(module, nn.ModuleList) and len(module) == count
         ]
         if len(lists) != 1:
             raise ValueError(

@@ -12,6 +12,7 @@ from latentprog.recording.forward import Forward
 from latentprog.recording.models import Hidden
 
 CHUNKS_PER_BATCH = 4  # short sequences have no long attention rows to hold
+MOST_PADDING = 0.1
 
 
 def span_means(
@@ -30,7 +31,8 @@ def span_means(
     with tqdm(total=len(sequences), desc="Pooling", disable=not progress) as bar:
         while len(waiting):
             longest = lengths[waiting[0]]
-            batch, waiting = np.split(waiting, [max(1, budget // longest)])
+            fitting = lengths[waiting[: max(1, budget // longest)]]
+            batch, waiting = np.split(waiting, [np.sum(fitting >= (1 - MOST_PADDING) * longest)])
             # Padding on the right needs no mask or shifted positions: no real token can see it.
             ids = np.stack([np.resize(sequences[i], longest) for i in batch])
             pool = partial(_pool, torch.from_numpy(spans[batch]).to(forward.stream.device))
