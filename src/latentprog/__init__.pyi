@@ -20,3 +20,4 @@ from . import horizon as horizon
 from .horizon import HorizonResult as HorizonResult
 from .horizon import HorizonSweep as HorizonSweep
 from .horizon import latent_trajectory as latent_trajectory
+from . import plots as plots

@@ -1,0 +1,8 @@
+"""Figures and HTML reports. They draw results as they are, and compute no statistics.
+
+Names load on first use. `__init__.pyi` lists them.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,125 @@
+"""What all figures share: colours, panels, intervals and legends."""
+
+import io
+import math
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike
+
+# Okabe and Ito's colours, which colour-blind readers tell apart, less the pale yellow.
+PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
+INK, GREY, FAINT = "#222222", "#777777", "#E8E8E8"
+BAND_ALPHA = 0.18
+
+
+class NotebookFigure(Figure):
+    """A figure that pyplot does not track, and that a notebook shows as a cell's value."""
+
+    def _repr_png_(self) -> bytes:
+        picture = io.BytesIO()
+        self.savefig(picture, format="png")
+        return picture.getvalue()
+
+
+def new_figure(
+    panels: int = 1,
+    columns: int | None = None,
+    *,
+    size: tuple[float, float] = (4.2, 3.0),
+    sharey: bool = False,
+) -> tuple[Figure, list[Axes]]:
+    """A figure and its panels, row by row. `size` is one panel's, in inches."""
+    columns = columns or (2 if panels == 4 else min(panels, 3))
+    rows = math.ceil(panels / columns)
+    # A lone panel is wider, and the extra height is for the legend.
+    inches = max(columns * size[0], 6.4), rows * size[1] + 0.7
+    figure = NotebookFigure(figsize=inches, layout="constrained", facecolor="white")
+    made: list[Axes] = []
+    for place in range(panels):
+        axes = figure.add_subplot(
+            rows, columns, place + 1, sharey=made[0] if sharey and made else None
+        )
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.spines[["left", "bottom"]].set_color(GREY)
+        axes.tick_params(color=GREY, labelsize=9)
+        axes.grid(axis="y", color=FAINT)
+        axes.set_axisbelow(True)
+        made.append(axes)
+    return figure, made
+
+
+def series(number: int) -> dict[str, Any]:
+    """The colour and marker of one series among several. Either tells it from the others."""
+    return {"color": PALETTE[number % len(PALETTE)], "marker": MARKERS[number % len(MARKERS)]}
+
+
+def literal(text: object, width: int | None = None) -> str:
+    """A user's name as matplotlib text, never read as maths, and wrapped at `width` if given."""
+    plain = str(text).encode(errors="replace").decode()
+    return (textwrap.fill(plain, width) if width else plain).replace("$", r"\$")
+
+
+def line_with_band(
+    axes: Axes, x: ArrayLike, y: ArrayLike, low: ArrayLike, high: ArrayLike, **style: Any
+) -> Line2D:
+    """A line in its interval. NaN leaves a gap, and a point on its own gets a bar for a band."""
+    x, y, low, high = (np.asarray(values, dtype=float) for values in (x, y, low, high))
+    (line,) = axes.plot(x, y, **{"linewidth": 1.8, "markersize": 4.5} | style)
+    color = line.get_color()
+    axes.fill_between(x, low, high, color=color, alpha=BAND_ALPHA, linewidth=0)
+    known = np.pad(~np.isnan(low), 1)
+    alone = known[1:-1] & ~known[:-2] & ~known[2:]
+    axes.vlines(x[alone], low[alone], high[alone], color=color, alpha=2 * BAND_ALPHA, linewidth=4)
+    return line
+
+
+def chance_line(axes: Axes, level: float = 0.5) -> Line2D:
+    """A dotted line at the score of a guess."""
+    return axes.axhline(level, color=INK, linestyle=":", linewidth=1, zorder=1.5, label="chance")
+
+
+def note(axes: Axes, text: str) -> None:
+    """Say on a panel why it is empty."""
+    axes.text(
+        0.5,
+        0.5,
+        literal(text, 40),
+        transform=axes.transAxes,
+        ha="center",
+        va="center",
+        color=INK,
+        fontsize=9,
+        bbox={"facecolor": "white", "edgecolor": FAINT, "boxstyle": "round,pad=0.5"},
+    )
+
+
+def shared_legend(figure: Figure, extra: Mapping[str, Artist] | None = None) -> None:
+    """One legend under the panels, with each label of theirs once, and then `extra`."""
+    entries: dict[str, Artist] = {}
+    for axes in figure.axes:
+        for artist in (*axes.lines, *axes.patches, *axes.collections):
+            # Matplotlib's own test, a leading underscore, would also hide users' names.
+            if not (label := str(artist.get_label())).startswith(("_child", "_nolegend")) and label:
+                entries.setdefault(label, artist)
+    entries |= extra or {}
+    if not entries:
+        return
+    longest = max(len(line) for label in entries for line in label.split("\n"))
+    fitting = max(int(figure.get_figwidth() / (0.6 + 0.068 * longest)), 1)
+    figure.legend(
+        list(entries.values()),
+        list(entries),
+        loc="outside lower center",
+        ncols=math.ceil(len(entries) / math.ceil(len(entries) / fitting)),
+        frameon=False,
+        fontsize=9,
+        columnspacing=1.4,
+    )
