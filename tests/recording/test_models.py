@@ -144,6 +144,14 @@ def test_hooks_nest_and_replace_the_state_during_generation():
     assert torch.equal(model.generate(ids, max_new_tokens=3, do_sample=False), plain)
 
 
+def test_each_pass_shows_its_inputs_by_name():
+    model, seen = tiny_model("gpt2"), []  # GPT-2 passes the ids by position
+    with ResidualStream(model).inputs(seen.append):
+        model.generate(random_ids(5)[None], max_new_tokens=2, do_sample=False)
+    model(random_ids(5)[None])
+    assert [inputs["input_ids"].shape[1] for inputs in seen] == [5, 1]
+
+
 class TupleBlock(nn.Linear):
     def forward(self, hidden_states):
         return hidden_states.cumsum(1) + super().forward(hidden_states), None

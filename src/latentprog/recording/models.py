@@ -1,6 +1,7 @@
 """The one module that knows where a model keeps its blocks, and attaches hooks to them."""
 
 import hashlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -122,6 +123,17 @@ class ResidualStream:
                     after = partial(_after_block, hook)
                     handle = self.blocks[layer - 1].register_forward_hook(after)
                 attached.enter_context(handle)
+            yield
+
+    @contextmanager
+    def inputs(self, hook: Callable[[dict[str, Any]], None]) -> Iterator[None]:
+        """Call `hook` before every forward pass, with the decoder's arguments by name."""
+        _, *names = inspect.signature(type(self.decoder).forward).parameters
+
+        def before(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            hook(dict(zip(names, args, strict=False)) | kwargs)
+
+        with self.decoder.register_forward_pre_hook(before, with_kwargs=True):
             yield
 
     @contextmanager
