@@ -120,6 +120,13 @@ def test_without_e0s_results_only_the_comparisons_are_unknown():
     assert label_strings(labelled[0]) == ["11??"]
 
 
+def test_a_folder_of_tests_that_e0_cannot_collect_is_repaired():
+    files = {"tests/sub/conftest.py": "import helper", "tests/sub/test_a.py": "def test(): pass"}
+    task = toy_task(files | {"tests/test_b.py": "def test(): pass"})
+    labelled, _ = label([run_of(task, ["ls", "touch helper.py"])], task)
+    assert label_strings(labelled[0]) == ["1000", "1110"]
+
+
 def test_a_build_command_decides_well_formedness():
     task = quick_task(build_command="python -Sc 'import calc'")
     run = run_of(task, ["echo '(' > scratch.py", "echo 'import missing' >> calc.py"])

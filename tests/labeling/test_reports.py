@@ -1,9 +1,11 @@
+import shutil
+
 import pytest
 
-from latentprog.labeling import JUnitReport, Labeler
+from latentprog.labeling import JUnitReport, Labeler, label_runs
 from latentprog.labeling.reports import decided
 from latentprog.trajectories import TestResults
-from tests.labeling.toy import toy_task
+from tests.labeling.toy import label_strings, run_of, toy_task
 
 SUITE = {
     "base.py": "class Base:\n    def test_inherited(self): pass\n",
@@ -47,6 +49,16 @@ def test_pytests_results_carry_its_node_ids():
         ),
         skipped=("tests/test_all.py::test_skipped",),
     )
+
+
+@pytest.mark.skipif(not shutil.which("node", path="/usr/bin"), reason="needs the system's Node")
+def test_a_javascript_suite_that_does_not_load_at_e0_can_be_repaired():
+    suite = "require('./a'); require('node:test')('works', () => {});"
+    command = "node --test --test-reporter=junit --test-reporter-destination=$REPORT"
+    task = toy_task({"a.test.js": suite}, test_command=command)
+    run = run_of(task, ["touch b.js", "touch a.js", "echo '(' > a.js"])
+    labelled = label_runs([run], [task], progress=False)[0]
+    assert label_strings(labelled) == ["1000", "1110", "0000"]
 
 
 def test_other_runners_are_named_by_class():

@@ -73,6 +73,11 @@ def test_reset_leaves_no_trace(environment):
             SandboxUnavailableError,
             "/no/such/engine was not found",
         ),
+        (
+            {"environment_class": "docker", "image": "x", "executable": "false"},
+            SandboxUnavailableError,
+            "Start the engine",
+        ),
     ],
 )
 def test_unsafe_or_unusable_environments_are_refused(choice, error, message):

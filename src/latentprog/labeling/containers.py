@@ -4,6 +4,7 @@ import base64
 import io
 import logging
 import math
+import os
 import re
 import shlex
 import subprocess
@@ -61,22 +62,38 @@ class Container(Workspace):
 
     def reset(self) -> None:
         self.cleanup()
+        self._start_container()
+        try:
+            self._make_e0()
+        except BaseException:
+            self.cleanup()  # Nobody else holds the container yet, and Modal's would run on.
+            raise
+
+    def _start_container(self) -> None:
         try:
             self._environment = self._class(**self._settings)
         except FileNotFoundError as error:
             raise SandboxUnavailableError(
                 f"{error.filename} was not found. Install it, or choose another `environment`."
             ) from error
-        except subprocess.SubprocessError as error:
-            reason = getattr(error, "stderr", None) or error
+        except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+            reason = os.fsdecode(error.stderr or str(error))
+            if issubclass(self._class, DockerEnvironment) and not _answers(error.cmd[0]):
+                raise SandboxUnavailableError(
+                    f"`{error.cmd[0]} info` fails. Start the engine, or choose another "
+                    f"`environment`. It said: {reason}"
+                ) from error
             raise WorkspaceError(f"The container did not start: {reason}") from error
         self.config = self._environment.config
+
+    def _make_e0(self) -> None:
         if isinstance(self.task.source, Image):
             self.script(self.task.source.setup)
             return
         folder = shlex.quote(self.task.workdir)
         unpack = f"mkdir -p {folder} && cd {folder} && ! ls -A | grep . && tar -xzof -"
-        unpacked = self._start(unpack, self._archive, "/", {}, 600, SCRIPT_LIMITS)
+        seconds = SCRIPT_LIMITS.command_seconds
+        unpacked = self._start(unpack, self._archive, "/", {}, seconds, SCRIPT_LIMITS)
         if unpacked.returncode:
             raise WorkspaceError(f"workdir {folder} must be empty and writable: {unpacked.text}")
 
@@ -183,6 +200,11 @@ def container_settings(
             settings["image"] = f"docker://{settings['image']}"
         settings.setdefault("exec_args", ["--containall", "--fakeroot", "--net", "--network=none"])
     return settings
+
+
+def _answers(engine: str) -> bool:
+    """Tell an engine that is down from one image that cannot be had."""
+    return subprocess.run([engine, "info"], capture_output=True).returncode == 0
 
 
 def _archive(task: Task) -> bytes:

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from latentprog.labeling.patches import Change, undo
-from latentprog.labeling.reports import decided
+from latentprog.labeling.reports import decided, with_loaded_scripts
 from latentprog.labeling.syntax import well_formed
 from latentprog.labeling.tasks import Task
 from latentprog.labeling.workspace import STATE, Outcome, Workspace, WorkspaceError
@@ -68,8 +68,8 @@ def _why_no_results(outcome: Outcome) -> str:
 def judge(task: Task, version: Evaluation, e0: Evaluation) -> Evaluation:
     """Read what was observed of a version in the light of e0."""
     if version.tests:
-        tests = decided(version.tests, e0.tests, task.deciding_tests)
-        return dataclasses.replace(version, tests=tests)
+        tests = with_loaded_scripts(version.tests, e0.tests or TestResults())
+        return dataclasses.replace(version, tests=decided(tests, e0.tests, task.deciding_tests))
     if e0.tests is None:
         return version
     # The same command works at e0, so it is the edit that crashed, hung or broke the tests.

@@ -12,6 +12,7 @@ from latentprog.trajectories.properties import full_correctness
 
 # Go's reporters give these names to a package that did not run. It then stands for its tests.
 _GO_PACKAGE_FAILURES = ("[build failed]", "[setup failed]", "TestMain")
+_SCRIPT = re.compile(r"(^|::)\S+\.[cm]?[jt]sx?$")
 
 
 class Report(Protocol):
@@ -107,6 +108,19 @@ def _unreported(results: TestResults, deciding: Sequence[str]) -> list[str]:
     return [
         name for name in deciding if name not in reported and name.partition("::")[0] not in names
     ]
+
+
+def with_loaded_scripts(now: TestResults, e0: TestResults) -> TestResults:
+    """Count a JavaScript test file that failed to load at e0 as passed, once new tests appear.
+
+    Its runners report such a file as one failed test, named by its path, and do not say which
+    tests are in it. That name would otherwise seem to have vanished, and so to fail for good.
+    """
+    reported = {*now.passed, *now.failed}
+    if reported <= {*e0.passed, *e0.failed}:
+        return now
+    loaded = [name for name in e0.failed if name not in reported and _SCRIPT.search(name)]
+    return dataclasses.replace(now, passed=(*now.passed, *loaded))
 
 
 def decided(now: TestResults, e0: TestResults | None, deciding: Sequence[str]) -> TestResults:
