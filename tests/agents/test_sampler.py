@@ -105,13 +105,16 @@ def test_hooks_steer_sampling_and_know_each_rows_run():
     prompt = random_ids(9).tolist()
 
     def push(hidden):
-        seen.add((frozenset(sampler.writing), *hidden.shape[:2]))
+        seen.add((frozenset(sampler.writing), sampler.written, *hidden.shape[:2]))
         return hidden + torch.linspace(-3, 3, hidden.shape[-1])
 
     plain = sample(sampler, prompt, 6)
     with ResidualStream(model).hooks({2: push}):
         replies = together(sampler, lambda name: sample(sampler, prompt, 6, Context(name)), "ab")
-        assert seen == {(frozenset(), 1, 8), (frozenset("ab"), 2, 1)}
+        assert seen == {
+            (frozenset(), (), 1, 8),
+            *((frozenset("ab"), (n, n), 2, 1) for n in range(6)),
+        }
         assert_greedy(model, prompt, replies[0])
     assert replies[0] != plain
 

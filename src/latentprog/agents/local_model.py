@@ -67,7 +67,8 @@ class LocalModel:
         self.reply_prefix = reply_prefix
         self.context_length = stream.context_length or sys.maxsize
         self.vocabulary_hash = vocabulary_hash(self.tokenizer.get_vocab())
-        ends = self.model.generation_config.eos_token_id
+        generation: Any = self.model.generation_config
+        ends = generation.eos_token_id
         self.end_ids = {self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         self.sampler = Sampler(self.model, temperature, top_k, top_p)
         self._stop = None if stop is None else re.compile(stop, re.DOTALL)
@@ -88,6 +89,11 @@ class LocalModel:
     def writing(self) -> tuple[str, ...]:
         """For use in a forward hook: the run id of each row, or () while a prompt is being read."""
         return self.sampler.writing
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        """Beside `writing`: each row's reply length so far. At 0 it reads the end of its prompt."""
+        return self.sampler.written
 
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """The text that the next reply continues."""

@@ -25,6 +25,8 @@ It returns None to go on, or an exit status to end the run with.
 class Rollout(DefaultAgent):
     """An agent that makes one run in a workspace."""
 
+    env: SnapshottingEnvironment
+
     def __init__(
         self,
         run_id: str,

@@ -67,6 +67,7 @@ class Sampler:
             and not any(getattr(self._config, name, None) for name in IRREGULAR_ATTENTION)
         )
         self.writing: tuple[str, ...] = ()
+        self.written: tuple[int, ...] = ()
         self._waiting: SimpleQueue[_Request] = SimpleQueue()
         # One thread makes every forward pass, so users' hooks need no locks.
         self._thread = ThreadPoolExecutor(1)
@@ -93,13 +94,14 @@ class Sampler:
                     active.append(self._waiting.get())
                     self._prefill(active[-1].context, active[-1].prompt[:-1])
                 self.writing = tuple(request.context.run_id for request in active)
+                self.written = tuple(len(request.generated) for request in active)
                 self._advance(active)
             except BaseException as error:  # their threads would otherwise wait for ever
                 for request in active:
                     if not request.reply.done():
                         request.context.ids, request.context.cache = [], None
                         request.reply.set_exception(error)
-            self.writing = ()
+            self.writing = self.written = ()
             active = [request for request in active if not request.reply.done()]
 
     def _prefill(self, context: Context, ids: list[int]) -> None:
