@@ -1,8 +1,9 @@
 """Time `TrajectoryDataset.load` against `json.loads` of the same bytes, and measure its memory.
 
-    python benchmarks/reading.py FOLDER [--megabytes 30] [--runs 25000]
+    python benchmarks/reading.py FOLDER... [--megabytes 30] [--runs 25000]
 
-FOLDER has a subfolder of real runs for each format. Each is copied until it has the given size.
+Each folder of runs is copied until it has the given size. The last one also supplies the runs for
+the native format and for one large file.
 """
 
 import argparse
@@ -17,11 +18,11 @@ from pathlib import Path
 
 from timing import print_machine, timed
 
-import latentprog as lp
+from latentprog import TrajectoryDataset
 
 
 def load(path):
-    return lp.TrajectoryDataset.load(path, progress=False)
+    return TrajectoryDataset.load(path, progress=False)
 
 
 def files_in(folder):
@@ -38,7 +39,7 @@ def parse_all(documents):
         json.loads(document)
 
 
-def compare(name, folder, repeats=5):
+def compare(name, folder, repeats=3):
     files = [path for path in files_in(folder) if path.suffix != ".csv"]
     documents = [value for path in files for value in values_in(path)]
     parsing, _ = timed(lambda: parse_all(documents), repeats)
@@ -85,7 +86,7 @@ def many_runs(source, folder, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folders", type=Path, nargs="+")
     parser.add_argument("--megabytes", type=float, default=30)
     parser.add_argument("--runs", type=int, default=25_000)
     arguments = parser.parse_args()
@@ -94,12 +95,12 @@ def main():
     print(f"{'':22}{'runs':>7}{'MB':>7}{'load, s':>9}{'/ json.loads':>14}{'/ read + loads':>18}")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        sources = [f for f in sorted(arguments.folder.glob("*/")) if any(f.rglob("*.*[jn]*"))]
-        for source in sources:
+        for source in arguments.folders:
             compare(source.name, copies(source, scratch / source.name, arguments.megabytes))
-        load(scratch / sources[-1].name).save(scratch / "native" / "runs.jsonl")
+        last = arguments.folders[-1]
+        load(scratch / last.name).save(scratch / "native" / "runs.jsonl")
         compare("native", scratch / "native")
-        many_runs(sources[-1], scratch / "many", arguments.runs)
+        many_runs(last, scratch / "many", arguments.runs)
 
 
 if __name__ == "__main__":

@@ -57,6 +57,7 @@ def test_a_saved_copy_beside_its_sources_is_not_counted_twice(tmp_path):
 def test_reports_and_logs_are_passed_over_and_counted(tmp_path, caplog):
     write(tmp_path / "run.json", chat())
     write(tmp_path / "preds.json", {"t1": {"model_patch": ""}})
+    write(tmp_path / "request.json", chat() | {"response": {}, "kwargs": {}})
     write(tmp_path / "index.jsonl", {"id": 1}, {"id": 2})
     (tmp_path / "run.log").write_text("[INFO] started\n")
     (tmp_path / "plot.png").write_bytes(b"\x89PNG\0")
@@ -67,9 +68,10 @@ def test_reports_and_logs_are_passed_over_and_counted(tmp_path, caplog):
         "index.jsonl",
         "plot.png",
         "preds.json",
+        "request.json",
         "run.log",
     ]
-    assert "passed over 4 files" in caplog.text
+    assert "passed over 5 files" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -102,4 +102,9 @@ def test_the_swebench_sample(shared):
         18,
         22,
     ]
-    assert runs.summary().loc["all", ["runs", "tasks", "steps"]].tolist() == [120, 30, 1772]
+    assert runs.summary().loc["all", ["runs", "tasks", "steps", "runs_resolved"]].tolist() == [
+        120,
+        30,
+        1772,
+        65,
+    ]

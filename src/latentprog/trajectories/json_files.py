@@ -3,10 +3,11 @@
 import gzip
 import io
 import json
-import os
 import re
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ MAX_VALUE_BYTES = 512 * 2**20
 MAX_NESTING = 200
 """The deepest nesting of arrays and objects: the parser's own limit."""
 
+_PIECE_BYTES = 2**21
 _JSON_SUFFIXES = re.compile(r"(\.(traj|trajectory|jsonl?|ndjson))+(\.gz)?$", re.IGNORECASE)
 _JSON_OPENING = re.compile(rb'[\s\[]*\{\s*"')
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -56,13 +58,12 @@ def unpacked(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
             yield file
 
 
-def read_rest(stream: io.BufferedReader | gzip.GzipFile, offset: int = 0) -> bytes:
+def read_rest(stream: io.BufferedIOBase, offset: int = 0) -> bytes:
     """The bytes from an offset to the end, or to just past the size limit."""
-    size = MAX_VALUE_BYTES
-    if isinstance(stream, io.BufferedReader):
-        size = min(size, os.fstat(stream.fileno()).st_size)
     stream.seek(offset)
-    return stream.read(size + 1)
+    # In pieces, since one read would first set aside room for the whole limit.
+    pieces = iter(partial(stream.read, _PIECE_BYTES), b"")
+    return b"".join(islice(pieces, MAX_VALUE_BYTES // _PIECE_BYTES + 1))
 
 
 def parse(raw: bytes) -> Any:

@@ -1,7 +1,7 @@
 """Leaving the contents of runs on disk, and reading them again on demand."""
 
 import gzip
-import json
+import marshal
 import os
 import shutil
 import tempfile
@@ -77,7 +77,7 @@ class Shelf:
             path = self._real_paths[path] = self._real_paths.get(path) or path.resolve()
             self._sources.add(path)
             return Span(path, record.offset, len(record.raw), zlib.crc32(record.raw))
-        raw = json.dumps(record.value).encode()
+        raw = marshal.dumps(record.value)  # far faster than JSON, and never outlives the process
         start = self._file.seek(0, os.SEEK_END)
         self._file.write(raw)
         self._file.flush()
@@ -124,5 +124,5 @@ def _read_contents(reread: _Reread) -> Contents:
             raise ValueError(problem) from error
         if zlib.crc32(raw) != span.checksum:
             raise ValueError(problem)
-        values.append(parse(raw))
+        values.append(parse(raw) if span.path else marshal.loads(raw))
     return reread.build(*values).contents

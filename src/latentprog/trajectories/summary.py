@@ -47,4 +47,8 @@ def _prevalence(
                 positive += int(np.count_nonzero(labels == 1))
         columns[name] = positive / known if known else np.nan
         columns[f"{name}_known"] = known / steps if steps else np.nan
+    if "resolved" in properties:
+        columns["runs_resolved"] = sum(
+            "resolved" in run.properties and run.initial_label("resolved") == 1 for run in runs
+        )
     return columns

@@ -28,7 +28,9 @@ _ROLE_FIELD = re.compile(r'\s*\[\s*\{.*?"role"', re.DOTALL)
 
 
 def matches(data: Any) -> bool:
-    return _chat(data) is not None
+    # OpenHands logs each request to its model, chat and all, beside the runs.
+    is_log = isinstance(data, dict) and "response" in data and "kwargs" in data
+    return not is_log and _chat(data) is not None
 
 
 def to_trajectory(data: dict[str, Any] | list[Any], *, id: str) -> Trajectory:
