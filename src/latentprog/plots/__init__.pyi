@@ -1,0 +1,9 @@
+from .calibration import reliability as reliability
+from .datasets import dataset_statistics as dataset_statistics
+from .horizon_comparisons import best_layer_auc as best_layer_auc
+from .horizon_comparisons import transfer_auc as transfer_auc
+from .horizon_curves import auc_by_horizon as auc_by_horizon
+from .horizon_curves import auc_by_layer as auc_by_layer
+from .horizon_curves import horizon_overview as horizon_overview
+from .horizon_curves import matched_auc as matched_auc
+from .latent import latent_path as latent_path

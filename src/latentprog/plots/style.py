@@ -68,17 +68,22 @@ def literal(text: object, width: int | None = None) -> str:
 
 
 def line_with_band(
-    axes: Axes, x: ArrayLike, y: ArrayLike, low: ArrayLike, high: ArrayLike, **style: Any
+    axes: Axes, x: ArrayLike, y: ArrayLike, low: ArrayLike, high: ArrayLike, *, band_alpha: float = BAND_ALPHA, **style: Any
 ) -> Line2D:
     """A line in its interval. NaN leaves a gap, and a point on its own gets a bar for a band."""
     x, y, low, high = (np.asarray(values, dtype=float) for values in (x, y, low, high))
     (line,) = axes.plot(x, y, **{"linewidth": 1.8, "markersize": 4.5} | style)
     color = line.get_color()
-    axes.fill_between(x, low, high, color=color, alpha=BAND_ALPHA, linewidth=0)
-    known = np.pad(~np.isnan(low), 1)
-    alone = known[1:-1] & ~known[:-2] & ~known[2:]
-    axes.vlines(x[alone], low[alone], high[alone], color=color, alpha=2 * BAND_ALPHA, linewidth=4)
+    axes.fill_between(x, low, high, color=color, alpha=band_alpha, linewidth=0)
+    alone = is_alone(low)
+    axes.vlines(x[alone], low[alone], high[alone], color=color, alpha=2 * band_alpha, linewidth=4)
     return line
+
+
+def is_alone(values: ArrayLike) -> np.ndarray:
+    """Which values have only NaN beside them, and so would not show in a line or a band."""
+    known = np.pad(~np.isnan(values), 1)
+    return np.asarray(known[1:-1] & ~known[:-2] & ~known[2:])
 
 
 def chance_line(axes: Axes, level: float = 0.5) -> Line2D:

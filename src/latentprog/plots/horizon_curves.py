@@ -1,0 +1,231 @@
+"""AUC along the layers, and along the steps ahead."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from latentprog.horizon import BASELINES, HorizonResult
+from latentprog.horizon.table import BY_LAYER
+from latentprog.plots.horizon_panels import (
+    Panel,
+    Results,
+    auc_limits,
+    cells,
+    curve,
+    finish,
+    footnote,
+    gaps,
+    grid,
+    heading,
+    named,
+    properties_of,
+    strongest_first,
+)
+from latentprog.plots.style import (
+    GREY,
+    PALETTE,
+    chance_line,
+    is_alone,
+    line_with_band,
+    literal,
+    new_figure,
+    note,
+    series,
+)
+
+_, _VERMILION, _GREEN, _PINK, _ORANGE, _SKY, _ = PALETTE
+# Baselines that test the same confound share a colour.
+_BASELINE_STYLES: dict[str, dict[str, Any]] = {
+    "token shuffle": {"color": GREY, "linestyle": "--"},
+    "run shuffle": {"color": GREY, "linestyle": "-."},
+    "persistence": {"color": _VERMILION, "linestyle": "--"},
+    "current state": {"color": _VERMILION, "linestyle": "-"},
+    "position": {"color": _ORANGE, "linestyle": (0, (5, 1, 1, 1, 1, 1))},
+    "prompt only (first row)": {"color": _GREEN, "linestyle": "-."},
+    "prompt only (text)": {"color": _GREEN, "linestyle": (0, (1, 1))},
+    "last output": {"color": _PINK, "linestyle": (0, (7, 2))},
+}
+_OTHERS: dict[str, Any] = {"color": "#C4C4C4", "linewidth": 0.8, "label": "other baselines"}
+_NAMED_BY_DEFAULT = 2
+
+
+def horizon_overview(result: HorizonResult) -> Figure:
+    """A row for each property: AUC by layer, pooled by k and, if it was measured, matched by k."""
+    analyses = ["pooled", "matched"] if result.settings.matched else ["pooled"]
+    names, columns = result.settings.properties, 1 + len(analyses)
+    figure, made = new_figure(len(names) * columns, columns, size=(4.0, 2.9), sharey=True)
+    for row, name in enumerate(names):
+        first, *others = made[row * columns : (row + 1) * columns]
+        _draw_layers(first, {"": result}, name)
+        for axes, analysis in zip(others, analyses, strict=True):
+            _draw_ahead(Panel(axes, result, name), analysis, None)
+    return _finish(figure)
+
+
+def auc_by_layer(results: Results) -> Figure:
+    """The test AUC of the current-state probe at each layer, above the strongest baseline.
+
+    Args:
+        results: One result, or several by name, which share each panel.
+    """
+    by_name = named(results)
+    names = properties_of(by_name)
+    figure, made = new_figure(len(names), sharey=True)
+    for axes, name in zip(made, names, strict=True):
+        _draw_layers(axes, by_name, name)
+    return _finish(figure)
+
+
+def auc_by_horizon(
+    results: Results, *, baselines: Sequence[str] | None = None, layers: bool = False
+) -> Figure:
+    """Pooled AUC at each k. Labels that persist and easy tasks raise it: see `matched_auc`.
+
+    Args:
+        results: One result, or several by name, which get a column each.
+        baselines: Those to colour and name. The default is each panel's two strongest.
+        layers: Whether to add a line for each layer.
+    """
+    return _ahead(results, "pooled", baselines, layers)
+
+
+def matched_auc(
+    results: Results, *, baselines: Sequence[str] | None = None, layers: bool = False
+) -> Figure:
+    """AUC at each k between rollouts of one task at one step. Arguments: see `auc_by_horizon`."""
+    return _ahead(results, "matched", baselines, layers)
+
+
+def _ahead(
+    results: Results, analysis: str, baselines: Sequence[str] | None, layers: bool
+) -> Figure:
+    baselines = [baselines] if isinstance(baselines, str) else baselines
+    if unknown := [name for name in baselines or () if name not in BASELINES]:
+        raise ValueError(f"There is no baseline {unknown[0]!r}. There are: {BASELINES}.")
+    figure, panels = grid(results)
+    every_layer = sorted({layer for panel in panels for layer in panel.result.settings.layers})
+    shades = colormaps["viridis_r"](np.linspace(0.12, 1, len(every_layer)))
+    for panel in panels:
+        _draw_ahead(panel, analysis, baselines)
+        if layers:
+            for layer, rows in cells(panel.result, panel.name, analysis, BY_LAYER).groupby("layer"):
+                color = shades[every_layer.index(layer)]
+                _thin_line(panel.axes, rows, color=color, linewidth=1, label=f"layer {layer}")
+    return _finish(figure)
+
+
+def _draw_layers(axes: Axes, results: Mapping[str, HorizonResult], name: str) -> None:
+    missing, chosen, layers, is_empty = [], [], set(), True
+    for number, (data_set, result) in enumerate(results.items()):
+        if name not in result.settings.properties:
+            continue
+        rows, style = cells(result, name, "current", BY_LAYER), series(number)
+        curve(axes, rows, "layer", label=literal(data_set or "probe", 40), zorder=3, **style)
+        layers |= set(rows["layer"])
+        missing += gaps(rows, "layer", data_set)
+        if rows["auc"].notna().any():
+            is_empty = False
+            chosen.append(str(result.horizon(name).layer))
+        _draw_level(axes, cells(result, name, "current", None), data_set, style["color"])
+    heading(axes, name, "now" + f"; validation chose layer {', '.join(chosen)}" * bool(chosen))
+    _x_axis(axes, "layer", sorted(layers))
+    _explain(axes, missing, is_empty)
+
+
+def _draw_level(axes: Axes, baselines: pd.DataFrame, data_set: str, color: str) -> None:
+    """The strongest baseline, which has one score for all layers."""
+    for name in strongest_first(baselines)[:1]:
+        row = baselines[baselines["predictor"] == name].iloc[0]
+        style = {"color": color, "linestyle": "--"} if data_set else _BASELINE_STYLES[name]
+        label = f"{literal(data_set, 40)}: {name}" if data_set else name
+        axes.axhline(row["auc"], linewidth=1.4, label=label, **style)
+        axes.update_datalim([(0, row["auc"])], updatex=False)
+        if not data_set and pd.notna(row["auc_low"]):
+            axes.axhspan(row["auc_low"], row["auc_high"], color=style["color"], alpha=0.1, lw=0)
+
+
+def _draw_ahead(panel: Panel, analysis: str, highlighted: Sequence[str] | None) -> None:
+    axes, result, name, data_set = panel
+    rows = cells(result, name, analysis)
+    heading(axes, name, _horizon_text(result, name, analysis), data_set)
+    _x_axis(axes, "steps ahead, k", range(result.settings.k_max + 1))
+    if rows.empty:
+        _explain(axes, ["The sweep ran with matched=False."], is_empty=True)
+        return
+    curve(axes, rows, "k", label="probe", zorder=3, **series(0))
+    alike = cells(result, name, "same outcome")
+    if analysis == "matched" and alike["auc"].notna().any():
+        curve(axes, alike, "k", label="probe, same outcome", color=_SKY, marker="^", linewidth=1.1)
+    _draw_baselines(axes, cells(result, name, analysis, None), highlighted)
+    _explain(axes, gaps(rows, "k"), is_empty=rows["auc"].isna().all())
+
+
+def _draw_baselines(axes: Axes, table: pd.DataFrame, highlighted: Sequence[str] | None) -> None:
+    ranked = strongest_first(table)
+    if highlighted is None:
+        # By design, most matched baselines are at chance exactly. Naming one would say nothing.
+        varied = set(table["predictor"][(table["auc"] - 0.5).abs() > 1e-6])
+        highlighted = [name for name in ranked if name in varied][:_NAMED_BY_DEFAULT]
+    leader = next((name for name in ranked if name in highlighted), None)
+    for name in ranked:
+        rows = table[table["predictor"] == name]
+        style = {"linewidth": 1.4, "label": name} | _BASELINE_STYLES[name]
+        if name == leader:
+            columns = (rows[column] for column in ("k", "auc", "auc_low", "auc_high"))
+            line_with_band(axes, *columns, band_alpha=0.1, **_lone_points(rows) | style)
+        else:
+            _thin_line(axes, rows, **style if name in highlighted else _OTHERS | {"zorder": 1.2})
+
+
+def _thin_line(axes: Axes, rows: pd.DataFrame, **style: Any) -> None:
+    axes.plot(rows["k"], rows["auc"], **_lone_points(rows) | style)
+
+
+def _lone_points(rows: pd.DataFrame) -> dict[str, Any]:
+    """Markers for the points with no neighbour, which a line alone would not show."""
+    alone = is_alone(rows["auc"])
+    return {"marker": "_", "markersize": 12, "markevery": alone.tolist()} if alone.any() else {}
+
+
+def _horizon_text(result: HorizonResult, name: str, analysis: str) -> str:
+    horizon = result.horizon(name)
+    steps, is_bound, layer = {
+        "pooled": (horizon.pooled, horizon.pooled_is_lower_bound, horizon.layer),
+        "matched": (horizon.matched, horizon.matched_is_lower_bound, horizon.matched_layer),
+    }[analysis]
+    if steps is None:
+        return f"{analysis} horizon undefined"
+    return f"{analysis} horizon {'≥' if is_bound else '='} {steps}, at layer {layer}"
+
+
+def _x_axis(axes: Axes, label: str, values: Sequence[int]) -> None:
+    margin = 0.04 * (values[-1] - values[0]) or 1
+    axes.set(xlabel=label, xlim=(values[0] - margin, values[-1] + margin))
+    if len(values) <= 8:
+        axes.set_xticks(values)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
+
+
+def _explain(axes: Axes, missing: list[str], is_empty: bool) -> None:
+    if is_empty:
+        note(axes, "; ".join(missing))
+    else:
+        footnote(axes, missing)
+
+
+def _finish(figure: Figure) -> Figure:
+    for axes in figure.axes:
+        if axes.axison:
+            chance_line(axes)
+        if (place := axes.get_subplotspec()) and place.is_first_col():
+            axes.set_ylabel("test AUC")
+    lowest = min(axes.dataLim.y0 for axes in figure.axes)
+    figure.axes[0].set_ylim(auc_limits(lowest - 0.02))
+    return finish(figure)

@@ -1,0 +1,146 @@
+"""What the horizon figures share: a panel for each property, and cells of the table as marks."""
+
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from latentprog.horizon import BASELINES, HorizonResult
+from latentprog.horizon.table import PROBE, UNDERPOWERED_TASKS
+from latentprog.plots.style import GREY, INK, line_with_band, literal, new_figure, shared_legend
+
+T = TypeVar("T")
+Results = HorizonResult | Mapping[str, HorizonResult]
+_HOLLOW = "_nolegend_underpowered"
+
+
+class Panel(NamedTuple):
+    axes: Axes
+    result: HorizonResult
+    name: str
+    data_set: str = ""
+
+
+def named(given: T | Mapping[str, T]) -> dict[str, T]:
+    """The data sets to compare. One on its own has no name."""
+    if not isinstance(given, Mapping):
+        return {"": given}
+    if not given:
+        raise ValueError("There is nothing to draw: the mapping of names to data is empty.")
+    return dict(given)
+
+
+def properties_of(results: Mapping[str, HorizonResult]) -> list[str]:
+    return list(dict.fromkeys(n for result in results.values() for n in result.settings.properties))
+
+
+def grid(given: Results, size: tuple[float, float] = (4.2, 3.0)) -> tuple[Figure, list[Panel]]:
+    """A panel for each property, in a column for each data set if there are several."""
+    results = named(given)
+    places = [(name, data_set) for name in properties_of(results) for data_set in results]
+    columns = len(results) if len(results) > 1 else None
+    figure, made = new_figure(len(places), columns, size=size, sharey=True)
+    panels = []
+    for axes, (name, data_set) in zip(made, places, strict=True):
+        if name in results[data_set].settings.properties:
+            panels.append(Panel(axes, results[data_set], name, data_set))
+        else:
+            axes.set_axis_off()
+    return figure, panels
+
+
+def cells(
+    result: HorizonResult, name: str, analysis: str, predictor: str | None = PROBE
+) -> pd.DataFrame:
+    """The table's rows for one predictor, or with None for all the baselines."""
+    table = result.scores[result.scores["property"] == name]
+    wanted = BASELINES if predictor is None else [predictor]
+    return table[(table["analysis"] == analysis) & table["predictor"].isin(wanted)]
+
+
+def strongest_first(baselines: pd.DataFrame) -> list[str]:
+    """The baselines that have a score, by their mean AUC after k=0 if they reach that far."""
+    known = baselines.dropna(subset="auc")
+    ahead = known[known["k"] > 0]
+    means = (known if ahead.empty else ahead).groupby("predictor", sort=False)["auc"].mean()
+    return list(means.sort_values(ascending=False, kind="stable").index)
+
+
+def heading(axes: Axes, name: str, detail: str = "", data_set: str = "") -> None:
+    """A panel's title, with a line of detail under it."""
+    title = literal(f"{name} · {data_set}" if data_set else name, 38)
+    pad = 7 + 12 * len(detail.splitlines())
+    axes.set_title(title, loc="left", fontsize=10.5, fontweight="bold", color=INK, pad=pad)
+    axes.annotate(detail, (0, 1), (0, 4), "axes fraction", "offset points", va="bottom", fontsize=9)
+
+
+def curve(axes: Axes, rows: pd.DataFrame, x: str, **style: Any) -> None:
+    """AUC along a column, in its interval."""
+    size = 5 if len(rows) <= 21 else 3
+    line = line_with_band(
+        axes, rows[x], rows["auc"], rows["auc_low"], rows["auc_high"], markersize=size, **style
+    )
+    hollow(line, rows["underpowered"].to_numpy(bool))
+
+
+def hollow(line: Line2D, is_underpowered: Any) -> None:
+    """Draw the underpowered among a line's points hollow."""
+    points = pd.DataFrame(line.get_xydata())[is_underpowered].dropna()
+    if len(points) and line.axes:
+        line.axes.plot(
+            *points.to_numpy().T,
+            linestyle="none",
+            color=line.get_color(),
+            marker=line.get_marker(),
+            markersize=line.get_markersize(),
+            markerfacecolor="white",
+            zorder=line.get_zorder() + 0.1,
+            label=_HOLLOW,
+        )
+
+
+def gaps(rows: pd.DataFrame, x: str, owner: str = "") -> list[str]:
+    """A sentence for each reason why points or intervals are missing."""
+    missing = rows[rows["auc_low"].isna()]
+    return [
+        f"{owner}{', ' if owner else ''}{x} {_ranges(list(group[x]), list(rows[x]))}: {reason}"
+        for reason, group in missing.groupby("reason", sort=False)
+    ]
+
+
+def footnote(axes: Axes, sentences: list[str]) -> None:
+    if sentences:
+        text = "\n".join(literal(sentence, 58) for sentence in sentences)
+        under = (axes, axes.xaxis.label)
+        axes.annotate(text, (0, 0), (0, -4), under, "offset points", va="top", fontsize=8)
+
+
+def auc_limits(low: float) -> tuple[float, float]:
+    """Limits that always show chance and 1, so that no small effect looks large."""
+    return max(min(low, 0.42), -0.02), 1.02
+
+
+def finish(figure: Figure) -> Figure:
+    """Add the legend, which explains hollow points if there are any."""
+    key = Line2D([], [], linestyle="none", marker="o", color=GREY, markerfacecolor="white")
+    is_used = any(line.get_label() == _HOLLOW for axes in figure.axes for line in axes.lines)
+    label = f"underpowered (< {UNDERPOWERED_TASKS} tasks)"
+    shared_legend(figure, {label: key} if is_used else None)
+    return figure
+
+
+def interval_text(row: Any, column: str, form: str = ".2f") -> str:
+    """A value of the table and its interval."""
+    value, low, high = row[column], row[f"{column}_low"], row[f"{column}_high"]
+    if pd.isna(value):
+        return "–"
+    return f"{value:{form}} " + ("[no interval]" if pd.isna(low) else f"[{low:{form}}, {high:{form}}]")
+
+
+def _ranges(chosen: list[int], among: list[int]) -> str:
+    stretches = [list(run) for is_in, run in groupby(among, chosen.__contains__) if is_in]
+    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in stretches)
