@@ -48,7 +48,7 @@ def without_suffixes(name: str) -> str:
 
 
 @contextmanager
-def unpacked(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+def unpacked(path: Path) -> Iterator["io.BufferedReader[io.FileIO] | gzip.GzipFile"]:
     """Open a file, through gzip if its first bytes say so."""
     with io.BufferedReader(io.FileIO(path), 2**16) as file:
         if file.peek(2).startswith(b"\x1f\x8b"):

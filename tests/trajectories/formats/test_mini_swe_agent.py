@@ -12,7 +12,8 @@ def commands(run):
 
 
 def v1(messages, **agent):
-    environment = {"image": "i", "cwd": "/testbed", "env": {"A": "1"}, "timeout": 9, "run_args": []}
+    env = {"A": "1", "GITHUB_TOKEN": "not for sharing"}
+    environment = {"image": "i", "cwd": "/testbed", "env": env, "timeout": 9, "run_args": []}
     config = {"agent": agent, "environment": environment}
     info = {"exit_status": "Submitted", "submission": "the patch", "config": config}
     return {"trajectory_format": "mini-swe-agent-1", "info": info, "messages": messages}

@@ -40,6 +40,7 @@ _V1_ACTION = r"```bash\s*\n(.*?)\n```"
 _FAST_V1_ACTION = re.compile(r"```bash\s*\n(.*+(?:\n(?!```).*+)*+)\n```")
 _V1_REFUSAL = "Please always provide EXACTLY ONE"
 _RETURNCODE = re.compile(r"<returncode>(-?\d+)</returncode>")
+_SECRET = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS)($|_)", re.IGNORECASE)
 _FOR_REPLAY = ("image", "cwd", "env", "timeout", "interpreter")
 
 
@@ -64,7 +65,6 @@ def to_trajectory(data: Mapping[str, Any], *, id: str, task_id: str | None = Non
     """
     info = data.get("info") or {}
     config = info.get("config") or {}
-    environment = config.get("environment") or {}
     is_v1 = data.get("trajectory_format") in (None, "mini-swe-agent-1")
     entries = data["messages"]
     if is_v1:
@@ -93,9 +93,17 @@ def to_trajectory(data: Mapping[str, Any], *, id: str, task_id: str | None = Non
         metadata={
             "format": f"{NAME}-v{1 if is_v1 else 2}",
             "format_errors": errors,
-            "environment": {key: environment[key] for key in _FOR_REPLAY if key in environment},
+            "environment": _for_replay(config.get("environment") or {}),
         },
     )
+
+
+def _for_replay(environment: Mapping[str, Any]) -> dict[str, Any]:
+    """Saved data sets get shared, so variables that are named like secrets are left out."""
+    kept = {key: environment[key] for key in _FOR_REPLAY if key in environment}
+    if kept.get("env"):
+        kept["env"] = {name: text for name, text in kept["env"].items() if not _SECRET.search(name)}
+    return kept
 
 
 def v1_messages(entries: Sequence[Mapping[str, Any]], pattern: str | None = None) -> list[Message]:

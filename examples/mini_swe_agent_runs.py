@@ -1,0 +1,49 @@
+"""From a folder of mini-swe-agent runs and their outcomes to a report.
+
+    python examples/mini_swe_agent_runs.py runs/ runs/outcomes.csv --max-tokens 3000 --out report/
+
+The question is whether a model's residual stream tells, partway through a run, that the run will
+resolve its task. Unless `--model` is the model that wrote the runs, this is one model reading
+another's runs: the result is about the reader, and says nothing of what the writer knew. Only each
+run's first `--max-tokens` tokens are read. Run it again to resume.
+"""
+
+import argparse
+from pathlib import Path
+
+import latentprog as lp
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path, help="the runs, in any layout of subfolders")
+    parser.add_argument("outcomes", type=Path, help="a CSV file or a SWE-bench report")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--max-tokens", type=int, default=3000, help="of each run, with its prompt")
+    parser.add_argument("--out", type=Path, default=Path("mini-swe-agent-report"))
+    options = parser.parse_args()
+
+    runs = lp.TrajectoryDataset.load(options.folder).with_outcomes(options.outcomes)
+    print(runs.summary("model").T)
+    writers = ", ".join(sorted({run.model or "an unnamed model" for run in runs}))
+    scope = (
+        f"{options.model} reads runs that {writers} wrote, "
+        f"truncated to their first {options.max_tokens:,} tokens"
+    )
+    print(scope)
+
+    recorder = lp.ActivationRecorder(options.model)
+    store = recorder.record(
+        runs, options.out / "activations", max_tokens=options.max_tokens, too_long="truncate"
+    )
+    # `resolved` has one value a run, so there is no later label to look ahead to.
+    result = lp.HorizonSweep(k_max=0, folds=5).run(store, runs)
+    print(result)
+    result.save(options.out / "results")
+    result.report(options.out / "report.html")
+    (options.out / "scope.txt").write_text(f"{scope}.\n", encoding="utf-8")
+    print(f"Wrote {options.out / 'report.html'}")
+
+
+if __name__ == "__main__":
+    main()
