@@ -87,7 +87,7 @@ def _draw_tokens(
             missing.append(f"{owner}{lacking:,} of {len(runs):,} runs have no token count")
     _histograms(axes, counts, "Context length", "tokens")
     if any(counts.values()):
-        footnote(axes, missing)
+        footnote(axes, missing, 44)
     else:
         axes.set(xticks=[], yticks=[])
         note(axes, "The runs kept no token ids. Pass the store that they were recorded in.")

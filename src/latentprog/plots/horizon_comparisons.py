@@ -63,7 +63,7 @@ def best_layer_auc(results: Results) -> Figure:
         if not is_scored.any():
             note(axes, "; ".join(missing))
             continue
-        footnote(axes, missing)
+        footnote(axes, missing, 44)
         for place in np.flatnonzero(~is_scored):
             _row_text(axes, place, "not available")
     return _finish(figure)
@@ -90,7 +90,7 @@ def transfer_auc(transfers: Transfer | Mapping[str, Transfer]) -> Figure:
             if pd.isna(row["transferred"]):
                 _row_text(axes, place, row["reason"])
                 continue
-            text = f"drop {interval_text(row, 'drop', '+.2f')}\n{row['tasks']} tasks"
+            text = f"drop {interval_text(row, 'drop', '+z.2f')}\n{row['tasks']} tasks"
             beside = axes.get_yaxis_transform()
             axes.text(1.02, place, text, transform=beside, va="center", fontsize=9)
     return _finish(figure)

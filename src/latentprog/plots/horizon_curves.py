@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from latentprog.horizon import BASELINES, HorizonResult
 from latentprog.horizon.table import BY_LAYER
 from latentprog.plots.horizon_panels import (
+    OTHERS,
     Panel,
     Results,
     auc_limits,
@@ -25,6 +26,7 @@ from latentprog.plots.horizon_panels import (
     heading,
     named,
     properties_of,
+    split_by_interval,
     strongest_first,
 )
 from latentprog.plots.style import (
@@ -32,7 +34,6 @@ from latentprog.plots.style import (
     PALETTE,
     chance_line,
     is_alone,
-    line_with_band,
     literal,
     new_figure,
     note,
@@ -51,21 +52,32 @@ _BASELINE_STYLES: dict[str, dict[str, Any]] = {
     "prompt only (text)": {"color": _GREEN, "linestyle": (0, (1, 1))},
     "last output": {"color": _PINK, "linestyle": (0, (7, 2))},
 }
-_OTHERS: dict[str, Any] = {"color": "#C4C4C4", "linewidth": 0.8, "label": "other baselines"}
+_OTHERS: dict[str, Any] = {"color": "#C4C4C4", "linewidth": 0.8, "label": OTHERS}
+_SAME_OUTCOME: dict[str, Any] = {
+    "color": _SKY,
+    "marker": "^",
+    "linewidth": 1.1,
+    "band_alpha": 0.1,
+    "label": "probe, same outcome",
+}
 _NAMED_BY_DEFAULT = 2
 
 
 def horizon_overview(result: HorizonResult) -> Figure:
     """A row for each property: AUC by layer, pooled by k and, if it was measured, matched by k."""
+    if not result.settings.k_max:
+        return auc_by_layer(result)
     analyses = ["pooled", "matched"] if result.settings.matched else ["pooled"]
     names, columns = result.settings.properties, 1 + len(analyses)
-    figure, made = new_figure(len(names) * columns, columns, size=(4.0, 2.9), sharey=True)
+    figure, made = new_figure(len(names) * columns, columns, size=(4.0, 2.9))
     for row, name in enumerate(names):
         first, *others = made[row * columns : (row + 1) * columns]
         _draw_layers(first, {"": result}, name)
         for axes, analysis in zip(others, analyses, strict=True):
             _draw_ahead(Panel(axes, result, name), analysis, None)
-    return _finish(figure)
+    # The matched column has its own scale, as its wide intervals would flatten the others.
+    matched = made[2::3] if result.settings.matched else []
+    return _finish(figure, [axes for axes in made if axes not in matched], matched)
 
 
 def auc_by_layer(results: Results) -> Figure:
@@ -76,10 +88,10 @@ def auc_by_layer(results: Results) -> Figure:
     """
     by_name = named(results)
     names = properties_of(by_name)
-    figure, made = new_figure(len(names), sharey=True)
+    figure, made = new_figure(len(names))
     for axes, name in zip(made, names, strict=True):
         _draw_layers(axes, by_name, name)
-    return _finish(figure)
+    return _finish(figure, made)
 
 
 def auc_by_horizon(
@@ -117,7 +129,7 @@ def _ahead(
             for layer, rows in cells(panel.result, panel.name, analysis, BY_LAYER).groupby("layer"):
                 color = shades[every_layer.index(layer)]
                 _thin_line(panel.axes, rows, color=color, linewidth=1, label=f"layer {layer}")
-    return _finish(figure)
+    return _finish(figure, [panel.axes for panel in panels])
 
 
 def _draw_layers(axes: Axes, results: Mapping[str, HorizonResult], name: str) -> None:
@@ -143,7 +155,7 @@ def _draw_level(axes: Axes, baselines: pd.DataFrame, data_set: str, color: str) 
     for name in strongest_first(baselines)[:1]:
         row = baselines[baselines["predictor"] == name].iloc[0]
         style = {"color": color, "linestyle": "--"} if data_set else _BASELINE_STYLES[name]
-        label = f"{literal(data_set, 40)}: {name}" if data_set else name
+        label = f"{literal(data_set, 40)}: strongest baseline" if data_set else name
         axes.axhline(row["auc"], linewidth=1.4, label=label, **style)
         axes.update_datalim([(0, row["auc"])], updatex=False)
         if not data_set and pd.notna(row["auc_low"]):
@@ -161,7 +173,7 @@ def _draw_ahead(panel: Panel, analysis: str, highlighted: Sequence[str] | None) 
     curve(axes, rows, "k", label="probe", zorder=3, **series(0))
     alike = cells(result, name, "same outcome")
     if analysis == "matched" and alike["auc"].notna().any():
-        curve(axes, alike, "k", label="probe, same outcome", color=_SKY, marker="^", linewidth=1.1)
+        curve(axes, alike, "k", **_SAME_OUTCOME)
     _draw_baselines(axes, cells(result, name, analysis, None), highlighted)
     _explain(axes, gaps(rows, "k"), is_empty=rows["auc"].isna().all())
 
@@ -172,25 +184,19 @@ def _draw_baselines(axes: Axes, table: pd.DataFrame, highlighted: Sequence[str] 
         # By design, most matched baselines are at chance exactly. Naming one would say nothing.
         varied = set(table["predictor"][(table["auc"] - 0.5).abs() > 1e-6])
         highlighted = [name for name in ranked if name in varied][:_NAMED_BY_DEFAULT]
-    leader = next((name for name in ranked if name in highlighted), None)
     for name in ranked:
-        rows = table[table["predictor"] == name]
         style = {"linewidth": 1.4, "label": name} | _BASELINE_STYLES[name]
-        if name == leader:
-            columns = (rows[column] for column in ("k", "auc", "auc_low", "auc_high"))
-            line_with_band(axes, *columns, band_alpha=0.1, **_lone_points(rows) | style)
-        else:
-            _thin_line(axes, rows, **style if name in highlighted else _OTHERS | {"zorder": 1.2})
+        rows = table[table["predictor"] == name]
+        _thin_line(axes, rows, **style if name in highlighted else _OTHERS | {"zorder": 1.2})
 
 
 def _thin_line(axes: Axes, rows: pd.DataFrame, **style: Any) -> None:
-    axes.plot(rows["k"], rows["auc"], **_lone_points(rows) | style)
-
-
-def _lone_points(rows: pd.DataFrame) -> dict[str, Any]:
-    """Markers for the points with no neighbour, which a line alone would not show."""
-    alone = is_alone(rows["auc"])
-    return {"marker": "_", "markersize": 12, "markevery": alone.tolist()} if alone.any() else {}
+    joined, loose = split_by_interval(rows)
+    axes.plot(rows["k"], joined, **style)
+    ticks = loose.fillna(joined.where(is_alone(joined)))
+    if ticks.notna().any():
+        look = {"linestyle": "none", "marker": "_", "markeredgewidth": 1.4, "label": None}
+        axes.plot(rows["k"], ticks, markersize=min(12, 150 / len(rows)), **style | look)
 
 
 def _horizon_text(result: HorizonResult, name: str, analysis: str) -> str:
@@ -220,12 +226,12 @@ def _explain(axes: Axes, missing: list[str], is_empty: bool) -> None:
         footnote(axes, missing)
 
 
-def _finish(figure: Figure) -> Figure:
-    for axes in figure.axes:
-        if axes.axison:
+def _finish(figure: Figure, *on_one_scale: list[Axes]) -> Figure:
+    for group in on_one_scale:
+        for axes in group:
             chance_line(axes)
-        if (place := axes.get_subplotspec()) and place.is_first_col():
-            axes.set_ylabel("test AUC")
-    lowest = min(axes.dataLim.y0 for axes in figure.axes)
-    figure.axes[0].set_ylim(auc_limits(lowest - 0.02))
+            if (place := axes.get_subplotspec()) and place.is_first_col():
+                axes.set_ylabel("test AUC")
+        for axes in group:
+            axes.set_ylim(auc_limits(min(each.dataLim.y0 for each in group) - 0.02))
     return finish(figure)

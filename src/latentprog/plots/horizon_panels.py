@@ -15,6 +15,7 @@ from latentprog.plots.style import GREY, INK, line_with_band, literal, new_figur
 
 T = TypeVar("T")
 Results = HorizonResult | Mapping[str, HorizonResult]
+OTHERS = "other baselines"
 _HOLLOW = "_nolegend_underpowered"
 
 
@@ -43,7 +44,7 @@ def grid(given: Results, size: tuple[float, float] = (4.2, 3.0)) -> tuple[Figure
     results = named(given)
     places = [(name, data_set) for name in properties_of(results) for data_set in results]
     columns = len(results) if len(results) > 1 else None
-    figure, made = new_figure(len(places), columns, size=size, sharey=True)
+    figure, made = new_figure(len(places), columns, size=size)
     panels = []
     for axes, (name, data_set) in zip(made, places, strict=True):
         if name in results[data_set].settings.properties:
@@ -80,11 +81,22 @@ def heading(axes: Axes, name: str, detail: str = "", data_set: str = "") -> None
 
 def curve(axes: Axes, rows: pd.DataFrame, x: str, **style: Any) -> None:
     """AUC along a column, in its interval."""
-    size = 5 if len(rows) <= 21 else 3
+    size = 5 if len(rows) <= 21 else 3.5
+    joined, loose = split_by_interval(rows)
     line = line_with_band(
-        axes, rows[x], rows["auc"], rows["auc_low"], rows["auc_high"], markersize=size, **style
+        axes, rows[x], joined, rows["auc_low"], rows["auc_high"], markersize=size, **style
     )
     hollow(line, rows["underpowered"].to_numpy(bool))
+    if loose.notna().any():
+        look = {"color": line.get_color(), "marker": line.get_marker(), "markersize": size}
+        (dots,) = axes.plot(rows[x], loose, linestyle="none", zorder=line.get_zorder(), **look)
+        hollow(dots, rows["underpowered"].to_numpy(bool))
+
+
+def split_by_interval(rows: pd.DataFrame) -> tuple["pd.Series[float]", "pd.Series[float]"]:
+    """The AUCs to join in a line, and those on so few tasks that a line would only draw noise."""
+    has_interval = rows["auc_low"].notna()
+    return rows["auc"].where(has_interval), rows["auc"].mask(has_interval)
 
 
 def hollow(line: Line2D, is_underpowered: Any) -> None:
@@ -107,14 +119,14 @@ def gaps(rows: pd.DataFrame, x: str, owner: str = "") -> list[str]:
     """A sentence for each reason why points or intervals are missing."""
     missing = rows[rows["auc_low"].isna()]
     return [
-        f"{owner}{', ' if owner else ''}{x} {_ranges(list(group[x]), list(rows[x]))}: {reason}"
+        f"{owner}{', ' if owner else ''}{x} = {_ranges(list(group[x]), list(rows[x]))}: {reason}"
         for reason, group in missing.groupby("reason", sort=False)
     ]
 
 
-def footnote(axes: Axes, sentences: list[str]) -> None:
+def footnote(axes: Axes, sentences: list[str], width: int = 52) -> None:
     if sentences:
-        text = "\n".join(literal(sentence, 58) for sentence in sentences)
+        text = "\n".join(literal(sentence, width) for sentence in sentences)
         under = (axes, axes.xaxis.label)
         axes.annotate(text, (0, 0), (0, -4), under, "offset points", va="top", fontsize=8)
 
@@ -129,16 +141,18 @@ def finish(figure: Figure) -> Figure:
     key = Line2D([], [], linestyle="none", marker="o", color=GREY, markerfacecolor="white")
     is_used = any(line.get_label() == _HOLLOW for axes in figure.axes for line in axes.lines)
     label = f"underpowered (< {UNDERPOWERED_TASKS} tasks)"
-    shared_legend(figure, {label: key} if is_used else None)
+    shared_legend(figure, {label: key} if is_used else None, last=[*BASELINES, OTHERS, "chance"])
     return figure
 
 
-def interval_text(row: Any, column: str, form: str = ".2f") -> str:
+def interval_text(row: Any, column: str, form: str = "z.2f") -> str:
     """A value of the table and its interval."""
     value, low, high = row[column], row[f"{column}_low"], row[f"{column}_high"]
     if pd.isna(value):
         return "–"
-    return f"{value:{form}} " + ("[no interval]" if pd.isna(low) else f"[{low:{form}}, {high:{form}}]")
+    return f"{value:{form}} " + (
+        "[no interval]" if pd.isna(low) else f"[{low:{form}}, {high:{form}}]"
+    )
 
 
 def _ranges(chosen: list[int], among: list[int]) -> str:

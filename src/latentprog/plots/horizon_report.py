@@ -8,14 +8,14 @@ import pandas as pd
 from markupsafe import Markup
 
 from latentprog._files import PathLike
-from latentprog.horizon import HorizonResult
+from latentprog.horizon import BASELINES, HorizonResult
 from latentprog.horizon.readings import ExampleRun
 from latentprog.horizon.table import PROBE, UNDERPOWERED_TASKS
 from latentprog.plots.calibration import reliability
 from latentprog.plots.horizon_comparisons import best_layer_auc
 from latentprog.plots.horizon_curves import auc_by_horizon, auc_by_layer, matched_auc
 from latentprog.plots.horizon_panels import cells, interval_text
-from latentprog.plots.page import paragraph, picture, preformatted, render, table, write_page
+from latentprog.plots.page import paragraph, picture, preformatted, render, subheading, table, write_page
 
 _LABEL_MEANINGS = {
     "next_step": "the program that was on disk while the step was written",
@@ -79,30 +79,30 @@ def _baselines(result: HorizonResult) -> list[Markup]:
         return [paragraph("The sweep ran with baselines=False.")]
     introduction = paragraph(
         "The lead is the probe's AUC less the baseline's, on the same resamples of test tasks. "
-        "* marks an underpowered column. result.to_frame() has every k."
+        "* marks an underpowered column. Persistence and current state are forecasts, so they "
+        "have no score now. result.to_frame() has every k."
     )
     names = result.settings.properties
-    return [introduction, *(table(_leads(result, name), name) for name in names)]
+    return [introduction, *(block for name in names for block in _leads(result, name))]
 
 
-def _leads(result: HorizonResult, name: str) -> pd.DataFrame:
-    """A row for each predictor: now, and one step ahead."""
-    columns, reasons = {}, []
-    for analysis, k in (("pooled", 1), ("matched", 1), ("current", 0)):
+def _leads(result: HorizonResult, name: str) -> list[Markup]:
+    """A row for each predictor, now and one step ahead, and why any score is missing."""
+    columns = {}
+    missing: dict[str, dict[str, None]] = {}
+    for analysis, k in (("current", 0), ("pooled", 1), ("matched", 1)):
         rows = pd.concat([cells(result, name, analysis, each) for each in (PROBE, None)])
         rows = rows[rows["k"] == k].set_index("predictor")
         if rows.empty:
             continue
-        when = f"{analysis}, {k=}" if k else "now"
-        mark = "*" if rows.loc[PROBE, "underpowered"] else ""
-        columns[k, f"AUC {when}{mark}"] = rows.apply(interval_text, axis=1, args=("auc",))
-        columns[k, f"lead {when}{mark}"] = rows.apply(interval_text, axis=1, args=("lead", "+.2f"))
-        reasons.append(rows["reason"][rows["auc"].isna()])
-    frame = pd.DataFrame(columns).sort_index(axis=1, level=0, sort_remaining=False)
-    frame = frame.droplevel(0, axis=1)
-    if len(missing := pd.concat(reasons)):
-        frame["why missing"] = missing.groupby(level=0).agg(lambda each: "; ".join(each.unique()))
-    return frame.reset_index(names="predictor")
+        when = (f"{analysis}, {k=}" if k else "now") + "*" * bool(rows["underpowered"].iloc[0])
+        columns[f"AUC {when}"] = rows.apply(interval_text, axis=1, args=("auc",))
+        columns[f"lead {when}"] = rows.apply(interval_text, axis=1, args=("lead", "+z.2f"))
+        for predictor, reason in rows["reason"][rows["auc"].isna()].items():
+            missing.setdefault(reason, {})[str(predictor)] = None
+    frame = pd.DataFrame(columns, index=[PROBE, *BASELINES]).reset_index(names="predictor")
+    notes = [paragraph(f"Dashes for {', '.join(who)}: {why}.") for why, who in missing.items()]
+    return [subheading(name), table(frame), *notes]
 
 
 def _viewer(result: HorizonResult) -> Markup:

@@ -22,7 +22,7 @@ def latent_path(trajectory: LatentTrajectory, name: str | None = None) -> Figure
     points, method = trajectory.points, trajectory.method.upper()
     if name is not None and name not in (names := tuple(points.columns.drop(_NOT_LABELS))):
         raise KeyError(f"Run {trajectory.run_id!r} has no property {name!r}. It has: {names}.")
-    figure, (axes,) = new_figure(size=(6.4, 4.4))
+    figure, (axes,) = new_figure(size=(6.4, 4.2))
     places = points[["x", "y"]].to_numpy()
     arrow = {"arrowstyle": "-|>", "color": GREY, "shrinkA": 7, "shrinkB": 7, "linewidth": 0.9}
     for start, end in pairwise(places):
@@ -32,7 +32,7 @@ def latent_path(trajectory: LatentTrajectory, name: str | None = None) -> Figure
     )
     outline = {"linestyle": "none", "markerfacecolor": "none", "color": INK}
     axes.plot(*places[0], marker="s", markersize=14, label="first version", **outline)
-    axes.plot(*places[-1], marker="*", markersize=27, label="last version", **outline)
+    axes.plot(*places[-1], marker="*", markersize=24, label="last version", **outline)
     if name is not None:
         ring = outline | {"color": PALETTE[1], "markeredgewidth": 1.8}
         having = places[points[name] == 1]

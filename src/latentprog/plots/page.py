@@ -24,6 +24,10 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
+def subheading(text: str) -> Markup:
+    return Markup("<h3>{}</h3>").format(text)
+
+
 def paragraph(text: str) -> Markup:
     return Markup("<p>{}</p>").format(text)
 

@@ -3,7 +3,7 @@
 import io
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,7 +68,14 @@ def literal(text: object, width: int | None = None) -> str:
 
 
 def line_with_band(
-    axes: Axes, x: ArrayLike, y: ArrayLike, low: ArrayLike, high: ArrayLike, *, band_alpha: float = BAND_ALPHA, **style: Any
+    axes: Axes,
+    x: ArrayLike,
+    y: ArrayLike,
+    low: ArrayLike,
+    high: ArrayLike,
+    *,
+    band_alpha: float = BAND_ALPHA,
+    **style: Any,
 ) -> Line2D:
     """A line in its interval. NaN leaves a gap, and a point on its own gets a bar for a band."""
     x, y, low, high = (np.asarray(values, dtype=float) for values in (x, y, low, high))
@@ -106,14 +113,17 @@ def note(axes: Axes, text: str) -> None:
     )
 
 
-def shared_legend(figure: Figure, extra: Mapping[str, Artist] | None = None) -> None:
-    """One legend under the panels, with each label of theirs once, and then `extra`."""
+def shared_legend(
+    figure: Figure, extra: Mapping[str, Artist] | None = None, last: Sequence[str] = ()
+) -> None:
+    """One legend under the panels: each label once, those of `last` last, and then `extra`."""
     entries: dict[str, Artist] = {}
     for axes in figure.axes:
         for artist in (*axes.lines, *axes.patches, *axes.collections):
             # Matplotlib's own test, a leading underscore, would also hide users' names.
             if not (label := str(artist.get_label())).startswith(("_child", "_nolegend")) and label:
                 entries.setdefault(label, artist)
+    entries |= {label: entries.pop(label) for label in last if label in entries}
     entries |= extra or {}
     if not entries:
         return
