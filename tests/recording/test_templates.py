@@ -107,6 +107,7 @@ def test_a_generation_prompt_with_an_empty_thought_that_turns_omit():
     ((prompt, reply),) = turns(one_step("Look."), template)
     assert prompt.endswith("<think></think>")
     assert reply == "Look.<|end|>"
+    assert turns(one_step("<tool>ls"), template)[0][1] == "<tool>ls<|end|>"
     assert turns(one_step("Look.", "Hm."), template)[0][1] == "<think>Hm.</think>Look.<|end|>"
     with pytest.raises(ValueError, match="template_options"):
         turns(one_step("Look.", "Hm."), template, enable_thinking=False)

@@ -72,9 +72,11 @@ class TemplateRendering:
         cue, written = self.codec.encode(opening), self.codec.encode(turn)
         shared = common_length(cue.ids, written.ids)
         reply = turn[written.offsets[shared - 1, 1] if shared else 0 :]
-        thought = locate(self.messages[index], reply)[0]
+        thought, content = locate(self.messages[index], reply)
         if found and not thought:
-            return reply
+            # Content that begins as the omitted part does has lost its first tokens.
+            in_turn = locate(self.messages[index], turn)[1] if content is None else None
+            return turn[in_turn.start :] if in_turn else reply
         if found and thought and thought.start and opening.endswith(reply[: thought.start]):
             return reply[thought.start :]
         raise ValueError(
