@@ -21,3 +21,8 @@ from .horizon import HorizonResult as HorizonResult
 from .horizon import HorizonSweep as HorizonSweep
 from .horizon import latent_trajectory as latent_trajectory
 from . import plots as plots
+from . import interventions as interventions
+from .interventions import Monitor as Monitor
+from .interventions import ablate as ablate
+from .interventions import patch as patch
+from .interventions import steer as steer

@@ -1,0 +1,15 @@
+from .agent_monitor import AgentMonitor as AgentMonitor
+from .best_of import BestOfN as BestOfN
+from .best_of import best_of_n as best_of_n
+from .edits import ablate as ablate
+from .edits import patch as patch
+from .edits import steer as steer
+from .monitor import Monitor as Monitor
+from .patching import PatchingResult as PatchingResult
+from .patching import patching_experiment as patching_experiment
+from .reading import Reading as Reading
+from .steering import SteeringResult as SteeringResult
+from .steering import steering_experiment as steering_experiment
+from .stopping import EarlyStopping as EarlyStopping
+from .stopping import StopRule as StopRule
+from .stopping import early_stopping as early_stopping

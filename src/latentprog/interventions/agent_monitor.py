@@ -1,0 +1,97 @@
+"""Monitoring an agent: each step's probabilities go into its run, and may end it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from latentprog._files import PathLike
+from latentprog.agents.local_model import LocalModel
+from latentprog.interventions.directions import stream_of
+from latentprog.interventions.scoring import Probes, Scorer, Scores
+from latentprog.recording.models import Hidden
+from latentprog.trajectories import Trajectory, TrajectoryDataset
+
+if TYPE_CHECKING:
+    from latentprog.agents import StepCallback
+    from latentprog.labeling import Task
+
+LOG_KEY = "probabilities"
+STOPPED = "StoppedByMonitor"
+
+Log = Mapping[str, Sequence[float | None]]
+"""For each probe, its mean probability at each step so far. None for a reply of one token."""
+
+
+class AgentMonitor:
+    """Runs a `LocalModel` as an agent, and logs its probes in `run.metadata["probabilities"]`.
+
+    A step's probability is the mean over the tokens of its reply, less the last. See `Monitor`.
+
+    Args:
+        model: The agent's model.
+        probes: `LinearProbe`s of that model, or a dict that names them.
+        layer: The layer of probes that do not know theirs.
+        stop: Gets a run's log after each step, and returns True to end the run, whose exit status
+            is then "StoppedByMonitor". `early_stopping(...).rule(...)` gives one.
+    """
+
+    def __init__(
+        self,
+        model: LocalModel,
+        probes: Probes,
+        *,
+        layer: int | None = None,
+        stop: Callable[[Log], bool] | None = None,
+    ) -> None:
+        if not isinstance(model, LocalModel):
+            raise TypeError(f"Only a LocalModel can be monitored, not a {type(model).__name__}.")
+        self._model, self._stream, self._stop = model, stream_of(model), stop
+        self._scorer = Scorer(self._stream, probes, layer)
+        self.names = self._scorer.names
+
+    def generate_runs(
+        self,
+        tasks: Iterable["Task"],
+        out: PathLike,
+        *,
+        on_step: "StepCallback | None" = None,
+        **options: Any,
+    ) -> TrajectoryDataset:
+        """`latentprog.agents.generate_runs`, monitored. `on_step` sees the step already logged."""
+        from latentprog.agents import generate_runs
+
+        replies: dict[str, list[Tensor]] = defaultdict(list)
+        model = self._model
+
+        def select(hidden: Hidden) -> Hidden | None:
+            return hidden if any(model.written) else None
+
+        def keep(scores: Scores) -> None:
+            for run_id, written, own in zip(model.writing, model.written, scores, strict=True):
+                if written:
+                    replies[run_id].append(own)
+
+        def log_step(run: Trajectory) -> str | None:
+            log = run.metadata.setdefault(LOG_KEY, {name: [] for name in self.names})
+            reply = replies.pop(run.id, None)
+            means = torch.cat(reply).sigmoid().mean(0).tolist() if reply else [None] * len(log)
+            for name, mean in zip(self.names, means, strict=True):
+                log[name].append(mean)
+            status = on_step(run) if on_step else None
+            return status or (STOPPED if self._stop and self._stop(log) else None)
+
+        with self._stream.hooks(self._scorer.hooks(select, keep)):
+            runs = generate_runs(model, tasks, out, on_step=log_step, **options)
+        for run in runs:
+            if run.n_steps and set(run.metadata.get(LOG_KEY, ())) != set(self.names):
+                raise ValueError(
+                    f"{out} already held run {run.id!r}, made without these probes. "
+                    "Use another folder."
+                )
+        return runs
+
+    def __repr__(self) -> str:
+        return f"AgentMonitor({self._stream.name!r}, probes={self.names}, stop={self._stop})"

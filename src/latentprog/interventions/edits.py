@@ -1,0 +1,180 @@
+"""Changing the residual stream for the length of a `with` block."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from latentprog.interventions.directions import (
+    Constant,
+    Layers,
+    basis_of,
+    layers_for,
+    standard_step,
+    stream_of,
+    vectors_of,
+    widened,
+)
+from latentprog.interventions.positions import Chooser, Positions
+from latentprog.recording.models import Hidden, ResidualStream
+
+Change = Callable[[Hidden], Hidden]
+
+
+def steer(
+    model: Any,
+    probe: Any,
+    strength: float,
+    *,
+    layer: Layers = None,
+    positions: Positions = None,
+    target: int | None = None,
+) -> AbstractContextManager[None]:
+    """Add a probe's direction to the residual stream, in every pass inside the `with` block.
+
+    The state moves along the probe's weights, in the model's own units, by `strength` standard
+    deviations of the training rows along them. So the logit rises by `strength · score_std_`.
+
+    Args:
+        model: A transformers, TransformerLens or nnsight model, a `LocalModel`, or a
+            `ResidualStream`.
+        probe: A `LinearProbe` of this model, or a vector [d], which is added `strength` times.
+        strength: Negative lowers the logit. 0 changes nothing, to the bit.
+        layer: One or several. By default, the probe's.
+        positions: By default all. Columns of the token ids, as integers or a slice, where negative
+            ones count from the end of the prompt; or "generated".
+        target: Which direction, if there are several.
+    """
+    stream = stream_of(model)
+    if not math.isfinite(strength):
+        raise ValueError(f"strength must be finite, not {strength}.")
+    shift = Constant(float(strength) * standard_step(stream, probe, target))
+    layers, chooser = layers_for(stream, probe, layer), Chooser(model, stream, positions)
+    if strength == 0:
+        return nullcontext()
+    return editing(stream, chooser, dict.fromkeys(layers, lambda state: state + shift.like(state)))
+
+
+def ablate(
+    model: Any,
+    subspace: Any,
+    *,
+    layer: Layers = None,
+    positions: Positions = None,
+    mean: Any = None,
+) -> AbstractContextManager[None]:
+    """Project a direction or subspace out of the residual stream, inside the `with` block.
+
+    Args:
+        model: As for `steer`.
+        subspace: A `LinearProbe` (the span of its targets), a `ContrastivePCA`, a
+            `ContrastiveProbe`, or directions [d] or [rank, d], which need not be orthonormal.
+        layer: One or several. By default, the probe's.
+        positions: As for `steer`.
+        mean: A state [d] whose coordinates in the subspace stand in for 0. The mean of typical
+            states removes the information without moving the stream somewhere unusual.
+    """
+    stream = stream_of(model)
+    basis = basis_of(stream, subspace)
+    centre = np.zeros(basis.shape[1]) if mean is None else vectors_of(stream, mean, "mean")
+    if centre.ndim != 1:
+        raise ValueError(f"mean must have shape [d], not {centre.shape}.")
+    layers = dict.fromkeys(layers_for(stream, subspace, layer), centre)
+    return _replacing(stream, Chooser(model, stream, positions), layers, basis)
+
+
+def patch(
+    model: Any,
+    donor: Any,
+    *,
+    layer: Layers = None,
+    positions: Positions = None,
+    subspace: Any = None,
+) -> AbstractContextManager[None]:
+    """Copy a donor's activations into whatever the model reads inside the `with` block.
+
+    Args:
+        model: As for `steer`.
+        donor: One state [d] for all `positions`, or one for each, as [position, d] or
+            [batch, position, d]; or such states by layer, as `recorder.capture` gives them.
+        layer: By default, every layer of a donor that has layers, or else that of the subspace.
+        positions: The recipient's, as for `steer`. By default, n states go to the first n.
+        subspace: Copy only the coordinates in this subspace. It takes the forms that `ablate` does.
+    """
+    stream = stream_of(model)
+    if isinstance(donor, Mapping):
+        layers = stream.checked_layers(donor) if layer is None else layers_for(stream, None, layer)
+        if not set(layers) <= set(donor):
+            raise ValueError(f"The donor has layers {list(donor)}, but not all of {list(layers)}.")
+    else:
+        layers = layers_for(stream, donor if subspace is None else subspace, layer)
+        donor = dict.fromkeys(layers, donor)
+    states = {n: vectors_of(stream, donor[n], "The donor") for n in layers}
+    first = states[layers[0]]
+    if positions is None and first.ndim > 1:
+        positions = range(first.shape[-2])
+    chooser = Chooser(model, stream, positions)
+    for own in states.values():
+        if own.ndim > 3 or (own.ndim > 1 and own.shape[-2] != chooser.count):
+            raise ValueError(
+                f"The donor has shape {own.shape}. Give one state [d], or as many states as there "
+                "are listed positions: [position, d] or [batch, position, d]."
+            )
+    basis = None if subspace is None else basis_of(stream, subspace)
+    return _replacing(stream, chooser, states, basis)
+
+
+def inside(
+    state: Float[Tensor, "*any d"], basis: Float[Tensor, "rank d"]
+) -> Float[Tensor, "*any d"]:
+    """The part of a state that lies in the span of orthonormal rows."""
+    with torch.autocast(state.device.type, enabled=False):
+        return state @ basis.mT @ basis
+
+
+@contextmanager
+def editing(
+    stream: ResidualStream, chooser: Chooser, changes: Mapping[int, Change]
+) -> Iterator[None]:
+    """Apply each layer's change at the chosen tokens, and leave every other bit as it is."""
+
+    def edit(change: Change, hidden: Hidden) -> Hidden:
+        changed = change(widened(hidden)).to(hidden.dtype)
+        if chooser.places is None:
+            return changed
+        return torch.where(chooser.places.to(hidden.device)[..., None] >= 0, changed, hidden)
+
+    hooks = {layer: partial(edit, change) for layer, change in changes.items()}
+    with chooser.following(), stream.hooks(hooks):
+        yield
+
+
+def _replacing(
+    stream: ResidualStream,
+    chooser: Chooser,
+    donors: Mapping[int, np.ndarray],
+    basis: Float[np.ndarray, "rank d"] | None,
+) -> AbstractContextManager[None]:
+    span = None if basis is None else Constant(basis)
+
+    def replace(donor: Constant, state: Hidden) -> Hidden:
+        new = donor.like(state)
+        if new.ndim == 3 and len(new) not in (1, len(state)):
+            raise ValueError(
+                f"The donor is a batch of {len(new)}, and the model reads {len(state)}."
+            )
+        if new.ndim > 1 and chooser.places is not None:
+            index = chooser.places.to(state.device).clamp(min=0)[..., None]
+            new = new.view(-1, *new.shape[-2:]).take_along_dim(index, dim=1)
+        if span is None:
+            return new.expand_as(state).clone()
+        return state + inside(new - state, span.like(state))
+
+    changes = {layer: partial(replace, Constant(donor)) for layer, donor in donors.items()}
+    return editing(stream, chooser, changes)

@@ -1,0 +1,195 @@
+"""Scoring probes on each token while a model generates."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, Self
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from transformers import StoppingCriteria, StoppingCriteriaList
+
+from latentprog.agents.local_model import LocalModel
+from latentprog.interventions.directions import stream_of
+from latentprog.interventions.generation import Generation, Generations
+from latentprog.interventions.positions import padding_mask, tokens_of
+from latentprog.interventions.reading import Reading
+from latentprog.interventions.scoring import Probes, Scorer, Scores
+from latentprog.recording.models import Hidden
+
+TokenCallback = Callable[[Int[np.ndarray, " batch"], Float[np.ndarray, "batch probe"]], object]
+"""Gets one token of each row and its probabilities, which are NaN for a row that has ended."""
+
+
+class Monitor:
+    """Scores probes on the model's own passes, inside a `with` block.
+
+    A token's score comes from the state at that token's position, as a recorded row does. The
+    model computes it when it reads the token back to choose the next one. So every generated
+    token has a score except the last of its row, and end and padding tokens.
+
+    Args:
+        model: A transformers, TransformerLens or nnsight model, or a `ResidualStream`.
+        probes: `LinearProbe`s of this model, or a dict that names them.
+        layer: The layer of probes that do not know theirs.
+        callback: Called for each generated token once it has its score. Only this makes the
+            monitor wait for the device at every token.
+
+    Attributes:
+        steps: A `Reading` for each call of `generate`. A forward pass outside `generate` is a
+            step too, with a score for every token but padding.
+        names: The probes, in the order of the scores' last axis.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        probes: Probes,
+        *,
+        layer: int | None = None,
+        callback: TokenCallback | None = None,
+    ) -> None:
+        if isinstance(model, LocalModel):
+            raise TypeError("To monitor an agent, use latentprog.interventions.AgentMonitor.")
+        self._stream = stream_of(model)
+        self._scorer = Scorer(self._stream, probes, layer)
+        self._generations = Generations(model, self._stream, "Monitor")
+        self._callback = callback
+        self.names = self._scorer.names
+        self.steps: list[Reading] = []
+        self._attached: ExitStack | None = None
+        self._pass: tuple[Tensor | None, Tensor | None] = None, None
+        # In the current call: the passes since the last token, and the tokens' scores so far.
+        self._passes: list[Scores] = []
+        self._tokens: list[Scores] = []
+        self._ended: Bool[np.ndarray, " #batch"] = np.zeros(1, bool)
+
+    @property
+    def scores(self) -> Float[np.ndarray, "batch token probe"]:
+        """The latest step's logits. Token i is the i-th that was generated."""
+        return self._latest().scores
+
+    @property
+    def probabilities(self) -> Float[np.ndarray, "batch token probe"]:
+        """The latest step's probabilities."""
+        return self._latest().probabilities
+
+    def stopping_criteria(
+        self,
+        probe: int | str = 0,
+        *,
+        below: float = 0.0,
+        above: float = 1.0,
+        window: int = 16,
+    ) -> StoppingCriteriaList:
+        """For `generate`: end a row once a probe's recent probability passes a threshold.
+
+        Args:
+            probe: An index or a name.
+            below: End the row if the mean probability is under this.
+            above: End it if the mean is over this.
+            window: The mean is over this many of the latest scores. No row ends before it has them.
+        """
+        if not 0 <= below < above <= 1 or (below, above) == (0, 1) or window < 1:
+            raise ValueError(
+                "Give `below` or `above`, with 0 <= below < above <= 1, and a window of at least "
+                f"1; got {below=}, {above=}, {window=}."
+            )
+        column = self._scorer.column(probe)
+
+        def should_stop(ids: Tensor) -> Bool[Tensor, " batch"]:
+            if self._generations.current is None:
+                raise RuntimeError("Use these criteria inside their monitor's `with` block.")
+            if len(self._tokens) < window:
+                return ids.new_zeros(len(ids), dtype=torch.bool)
+            mean = torch.cat(self._tokens[-window:], 1)[..., column].sigmoid().mean(1)
+            return ((mean < below) | (mean > above)).to(ids.device)
+
+        return StoppingCriteriaList([_Criterion(should_stop)])
+
+    def __enter__(self) -> Self:
+        if self._attached:
+            raise RuntimeError("This monitor is already on. Make another to nest them.")
+        with ExitStack() as stack:
+            stack.enter_context(self._generations.followed(self._start, self._finish))
+            stack.enter_context(self._stream.inputs(self._before_pass))
+            stack.enter_context(self._stream.hooks(self._scorer.hooks(self._select, self._keep)))
+            self._attached = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        attached, self._attached = self._attached, None
+        if attached:
+            attached.close()
+
+    def _before_pass(self, inputs: Mapping[str, Any]) -> None:
+        if self._generations.current is None:
+            tokens, mask = tokens_of(inputs), padding_mask(inputs)
+            self._pass = (
+                tokens.clone() if tokens.ndim == 2 else None,
+                None if mask is None else mask[:, -tokens.shape[1] :] != 0,
+            )
+
+    def _select(self, hidden: Hidden) -> Hidden | None:
+        if (generation := self._generations.current) is None:
+            return hidden
+        # With a cache or without, a pass ends with the newest token.
+        return hidden[:, -1:] if generation.n_tokens else None
+
+    def _keep(self, scores: Scores) -> None:
+        if self._generations.current:
+            self._passes.append(scores)
+        else:
+            self.steps.append(Reading(self.names, self._pass[0], scores, self._pass[1]))
+
+    def _start(self, generation: Generation) -> None:
+        self._passes, self._tokens, self._ended = [], [], np.zeros(1, bool)
+        generation.on_token = lambda: self._on_token(generation)
+
+    def _on_token(self, generation: Generation) -> None:
+        if generation.n_tokens == 1:
+            return
+        if len(self._passes) != 1:
+            raise RuntimeError(
+                f"Monitor saw {len(self._passes)} forward passes for one token, so it cannot say "
+                "which score is that token's. Generate without torch.compile "
+                "(disable_compile=True) and without logits processors that run the model."
+            )
+        self._tokens.append(self._passes.pop())
+        if self._callback:
+            latest = generation.ids[:, -2:].cpu().numpy().copy()
+            ids = latest[:, 0]
+            self._ended = self._ended | np.isin(ids, generation.end_ids)
+            probabilities = self._tokens[-1][:, 0].sigmoid().cpu().numpy()
+            probabilities[self._ended | np.isin(latest, generation.pad_ids).all(1)] = np.nan
+            self._callback(ids, probabilities)
+
+    def _finish(self, generation: Generation) -> None:
+        if not generation.n_tokens:
+            return
+        ids = generation.ids.cpu().clone()
+        scores = torch.full((*ids.shape, len(self.names)), torch.nan)
+        if self._tokens:
+            scores[:, : len(self._tokens)] = torch.cat(self._tokens, 1).cpu()
+        ended = np.isin(ids, generation.end_ids).cumsum(1) > 0
+        # A model may write the padding token itself, so only a row's tail of them is padding.
+        padding = np.isin(ids.flip(1), generation.pad_ids).cumprod(1)[:, ::-1] > 0
+        self.steps.append(Reading(self.names, ids, scores, torch.from_numpy(~(ended | padding))))
+        self._tokens = []
+
+    def _latest(self) -> Reading:
+        if not self.steps:
+            raise ValueError("There are no scores yet. Run the model inside `with monitor:`.")
+        return self.steps[-1]
+
+    def __repr__(self) -> str:
+        return f"Monitor({self._stream.name!r}, probes={self.names}, steps={len(self.steps)})"
+
+
+class _Criterion(StoppingCriteria):
+    def __init__(self, should_stop: Callable[[Tensor], Tensor]) -> None:
+        self._should_stop = should_stop
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        return self._should_stop(input_ids)
