@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("scratch", type=Path, help="a folder for unlabelled runs and test results")
     parser.add_argument("out", type=Path, help="the file to write")
     parser.add_argument("--tasks", type=int, help="use only this many tasks")
-    parser.add_argument("--rollouts", type=int, default=8)
+    parser.add_argument("--rollouts", type=int, default=6)
     options = parser.parse_args()
 
     model = LocalModel(
