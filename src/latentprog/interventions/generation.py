@@ -32,7 +32,7 @@ class Generation(StoppingCriteria):
 
     Attributes:
         end_ids: The tokens that end a row.
-        pad_ids: The token, if any, that fills a row that has ended.
+        pad_ids: The token that fills a row, if rows can end without an end token.
         n_tokens: How many tokens each row has got so far.
         on_token: Called after each token is chosen.
     """
@@ -105,14 +105,12 @@ class Generations:
                 raise RuntimeError(f"{self._user} follows one call of `generate` at a time.")
             setting = read_settings(owner, dict(zip(names, args, strict=False)) | kwargs)
             self._refuse_irregular(setting)
-            generation = Generation(_ids(setting("eos_token_id")), _ids(setting("pad_token_id")))
-            others = (
-                [stopping_criteria]
-                if isinstance(stopping_criteria, StoppingCriteria)
-                else stopping_criteria
-            )
+            is_one = isinstance(stopping_criteria, StoppingCriteria)
+            others = [stopping_criteria] if is_one else list(stopping_criteria or ())
+            pad = setting("pad_token_id") if others or setting("stop_strings") else None
+            generation = Generation(_ids(setting("eos_token_id")), _ids(pad))
             # First, so that other criteria can use what this token brought.
-            criteria = StoppingCriteriaList([generation, *(others or ())])
+            criteria = StoppingCriteriaList([generation, *others])
             self.current = generation
             try:
                 on_start(generation)
@@ -150,7 +148,8 @@ def _bridge_settings(bridge: Any, given: Mapping[str, Any]) -> Callable[[str], A
     end = next((ids for ids in (given.get("eos_token_id"), *ends) if ids is not None), None)
     if given.get("stop_at_eos", True):
         return {"eos_token_id": end}.get
-    return {"pad_token_id": getattr(bridge.tokenizer, "pad_token_id", None)}.get
+    pad = getattr(bridge.tokenizer, "pad_token_id", None)
+    return {"pad_token_id": pad, "stop_strings": given.get("stop_strings")}.get
 
 
 def _ids(setting: Any) -> list[int]:
