@@ -69,7 +69,7 @@ struct $Node {
     $Node(int $value) : value($value) {}
     int size() const { return value; }
 };
-template <typename $T> $T $helper($T $a, int $b = 1) { return min($a, $b); }
+template <typename $T> $T $helper($T $a, int $b = 1, $Row $c = {}) { return min($a, $b); }
 int solve(const std::vector<int>& $vector, int $n, int* $max) {
     $Row $row($n), $other($n, 0);
     std::vector<$Row> $grid($n, $Row($n));
@@ -148,7 +148,8 @@ def test_shorthand_keeps_the_members_name(language, source, expected):
     [
         (
             "python",
-            '"""Sieve."""\n# é\ndef solve():\n    """Doc."""  # a\n    # b\n    return "# é"  # c\n',
+            '"""Sieve."""\n# é\ndef solve():\n    """Doc."""  # a\n'
+            '    # b\n    return "# é"  # c\n',
             'def solve():\n    return "# é"',
         ),
         ("python", 'def solve():\n    """Only."""\n', "def solve():\n    pass"),

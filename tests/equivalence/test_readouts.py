@@ -36,5 +36,5 @@ def test_spans_follow_the_template():
 
 @pytest.mark.parametrize("template", ["{call}", "{source}{source}", "{source}{other}", "{source}{"])
 def test_refuses_a_bad_template(template):
-    with pytest.raises(ValueError, match="holds {source} once"):
+    with pytest.raises(ValueError, match=r"holds \{source\} once"):
         build_prompt(Program("t", "a", "1", "python", "1"), template)

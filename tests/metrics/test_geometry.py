@@ -25,7 +25,9 @@ def contrasts(h):
 
 
 def plain_clsa(d, order=slice(None)):
-    return np.mean([1 - cosine(u, v) for a, b in PAIRS for u, v in zip(d[:, a], d[order, b])])
+    return np.mean(
+        [1 - cosine(u, v) for a, b in PAIRS for u, v in zip(d[:, a], d[order, b], strict=True)]
+    )
 
 
 def plain_rsa(d, order=slice(None)):

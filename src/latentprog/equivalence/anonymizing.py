@@ -3,7 +3,7 @@
 import random
 import re
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from .languages import Language, find_language
@@ -57,14 +57,24 @@ def anonymize_with_call(
 
 def parse_strictly(source: str, language: Language) -> "Node":
     """The syntax tree, or an error that names the first line that does not parse."""
-    node = root = language.parse(source.encode())
-    if not root.has_error:
-        return root
-    while broken := [child for child in node.children if child.has_error]:
-        node = broken[0]
-    row = node.start_point.row
-    line = source.split("\n")[row].strip()
-    raise ValueError(f"The source does not parse as {language.name} at its line {row + 1}: {line}")
+    root = language.parse(source.encode())
+    for node in _errors(root):
+        row = node.start_point.row
+        line = source.split("\n")[row].strip()
+        raise ValueError(
+            f"The source does not parse as {language.name} at its line {row + 1}: {line}"
+        )
+    return root
+
+
+def _errors(node: "Node") -> Iterator["Node"]:
+    broken = [child for child in node.children if child.has_error]
+    for child in broken:
+        # tree-sitter's C++ grammar wants a type before the braces of a default argument `= {}`.
+        if not (child.is_missing and node.type == "compound_literal_expression"):
+            yield from _errors(child)
+    if node.has_error and not broken:
+        yield node
 
 
 def _entry_point(functions: list[str], call: str | None) -> str:

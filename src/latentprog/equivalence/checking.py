@@ -53,7 +53,7 @@ def check_programs(
     for program in programs:
         task = tasks[program.task]
         calls = [call_expression(args, task.parameters, program.language) for args, _ in task.cases]
-        # C++ programs share a compile only if they include the same headers, so none can borrow one.
+        # Only C++ programs with the same headers share a compile, so that none can borrow one.
         name = " ".join([program.language, *includes_of(program.source).split()])
         batches[name].append(_Unit(program, calls, [json.dumps(value) for _, value in task.cases]))
     toolchains = [path for name in {p.language for p in programs} for path in _toolchain(name)]

@@ -51,7 +51,8 @@ def embed(
     entries: dict[str, list[files.ProgramEntry]] = defaultdict(list)
     tokens: dict[str, list[_Tokens]] = defaultdict(list)
     limit = recorder.stream.context_length
-    for index, program in enumerate(corpus):
+    # Sorted, so that a task keeps its file when the corpus puts its programs in another order.
+    for index, program in sorted(enumerate(corpus), key=lambda pair: pair[1].key[1:]):
         prompt = build_prompt(program, template)
         labels = program.key._asdict()
         entries[labels.pop("task")].append(
@@ -64,8 +65,8 @@ def embed(
                 f"{limit}. Shorten it or leave it out."
             )
     tasks = [
-        files.TaskEntry(id=task, digest=_digest(tokens[task]), programs=programs)
-        for task, programs in entries.items()
+        files.TaskEntry(id=task, digest=_digest(tokens[task]), programs=entries[task])
+        for task in corpus.task_ids
     ]
     manifest = files.Manifest(
         model=recorder.stream.name, settings=_settings(recorder, template), tasks=tasks

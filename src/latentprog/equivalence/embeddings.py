@@ -128,7 +128,10 @@ class Embeddings:
 
 
 class Labels:
-    """Each program's labels as numbers from 0, in order of first appearance."""
+    """Each program's labels as numbers from 0, in order of first appearance.
+
+    `groups` number the algorithms of the whole corpus, and `algorithms` those of each task.
+    """
 
     def __init__(self, keys: Sequence[ProgramKey]) -> None:
         self.task_names = list(dict.fromkeys(key.task for key in keys))
@@ -136,9 +139,9 @@ class Labels:
         self.tasks = _numbered(((), key.task) for key in keys)
         self.groups = _numbered(((), key[:2]) for key in keys)
         self.languages = _numbered(((), key.language) for key in keys)
-        algorithms = _numbered((key.task, key.algorithm) for key in keys)
+        self.algorithms = _numbered((key.task, key.algorithm) for key in keys)
         implementations = _numbered((key[:2], key.implementation) for key in keys)
-        self._places = (self.tasks, algorithms, implementations, self.languages)
+        self._places = (self.tasks, self.algorithms, implementations, self.languages)
 
     def grid(
         self, rows: Float[Tensor, "program d"]

@@ -37,12 +37,17 @@ template <class T> void show(const T& value) {
     else if constexpr (std::is_integral_v<T>) std::printf("%lld", (long long) value);
     else if constexpr (std::is_same_v<typename T::value_type, char>) {
         std::printf("\\"");
-        for (char c : value) std::printf(c < ' ' || c == '"' || c == '\\\\' ? "\\\\u%04x" : "%c", c);
+        for (char c : value)
+            std::printf(c < ' ' || c == '"' || c == '\\\\' ? "\\\\u%04x" : "%c", c);
         std::printf("\\"");
     } else {
         const char* separator = "";
         std::printf("[");
-        for (const auto& item : value) { std::printf("%s", separator); show(item); separator = ","; }
+        for (const auto& item : value) {
+            std::printf("%s", separator);
+            show(item);
+            separator = ",";
+        }
         std::printf("]");
     }
 }

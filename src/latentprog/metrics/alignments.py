@@ -10,6 +10,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from .cases import ratio
+
 # The task of each row, then both sides' symmetric tables, [pair, row, row], with zero diagonals.
 Block = tuple[np.ndarray, Tensor, Tensor]
 
@@ -33,18 +35,18 @@ class CosineAlignment:
     def resampled(self, weights: Float[np.ndarray, "resample task"]) -> np.ndarray:
         """The score with each task counted as often as its weight."""
         total = sum(weights[:, t] @ (c.diagonal() / self._counts[t]) for t, c in self._blocks)
-        return _ratio(total, weights[:, np.flatnonzero(self._counts)].sum(1))
+        return ratio(total, weights[:, np.flatnonzero(self._counts)].sum(1))
 
     def null(self, permutations: int, seed: int) -> np.ndarray:
         total = np.zeros(permutations)
         for tasks, cosines in self._blocks:
             moved = permute_tasks(tasks, permutations, seed)
             total += cosines[np.arange(len(tasks)), moved] @ (1 / self._counts[tasks])
-        return _ratio(total, np.count_nonzero(self._counts))
+        return ratio(total, np.count_nonzero(self._counts))
 
 
 class PairAlignment:
-    """RSA or CKA: the correlation of two centred tables, averaged over the pairs where it exists."""
+    """RSA or CKA: the correlation of two centred tables, averaged over the pairs that vary."""
 
     def __init__(self, blocks: Sequence[Block]) -> None:
         self._blocks = []
@@ -55,7 +57,7 @@ class PairAlignment:
         self._pairs = sum(len(first) for _, first, _ in self._blocks)
 
     def value(self) -> float:
-        return float(_ratio(sum(float((a * b).sum()) for _, a, b in self._blocks), self._pairs))
+        return float(ratio(sum(float((a * b).sum()) for _, a, b in self._blocks), self._pairs))
 
     def resampled(self, weights: Float[np.ndarray, "resample task"]) -> np.ndarray:
         """The correlation with entry (i, j) weighted by both tasks' weights, and ranks kept."""
@@ -67,8 +69,9 @@ class PairAlignment:
                 sums = ((w @ torch.stack([a, b, a * a, b * b, a * b])) * w).sum(-1)
                 mean_a, mean_b, aa, bb, ab = sums / count
                 spread = ((aa - mean_a**2) * (bb - mean_b**2)).sqrt()
+                spread[spread == 0] = torch.nan
                 total += ((ab - mean_a * mean_b) / spread).cpu().numpy()
-        return _ratio(total, self._pairs)
+        return ratio(total, self._pairs)
 
     def null(self, permutations: int, seed: int) -> np.ndarray:
         total = np.zeros(permutations)
@@ -82,11 +85,13 @@ class PairAlignment:
             entries = second.flatten(1).T.float().contiguous()
             step = max(1, _CHUNK_VALUES // (permutations * len(first)))
             sums = torch.zeros(permutations * len(first), device=first.device).view(-1, len(first))
-            for i, j, weights in zip(upper.split(step), right.split(step), fixed.split(step)):
+            for i, j, weights in zip(
+                upper.split(step), right.split(step), fixed.split(step), strict=True
+            ):
                 gathered = entries.index_select(0, (moved[i] * size + moved[j]).flatten())
                 sums += torch.einsum("epk,ek->pk", gathered.view(len(i), permutations, -1), weights)
             total += sums.sum(1).cpu().numpy()
-        return _ratio(total, self._pairs)
+        return ratio(total, self._pairs)
 
 
 def permute_tasks(
@@ -119,8 +124,3 @@ def u_centred(gram: Float[Tensor, "row row"]) -> Float[Tensor, "row row"]:
     hollow = gram.clone().fill_diagonal_(0)
     sums = hollow.sum(0) / (size - 2)
     return (hollow - sums - sums[:, None] + sums.sum() / (size - 1)).fill_diagonal_(0)
-
-
-def _ratio(total: np.ndarray | float, count: np.ndarray | int) -> np.ndarray:
-    """A mean, which is NaN where it is over nothing."""
-    return np.asarray(total / np.where(count > 0, count, np.nan))

@@ -57,6 +57,10 @@ class Contrasts:
         """The contrasts of the marked tasks. Tasks keep their numbers."""
         return replace(self, present=self.present & tasks[self.tasks])
 
+    def count_tasks(self) -> int:
+        """How many tasks have a contrast in two languages."""
+        return len(set(self.tasks[self.present.sum(0) > 1]))
+
     def clsa(self) -> CosineAlignment:
         cosines = self._cosines()
         return CosineAlignment(

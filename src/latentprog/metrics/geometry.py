@@ -27,7 +27,7 @@ def clsa(h: ArrayLike | Tensor) -> float:
 
 
 def rsa(h: ArrayLike | Tensor) -> float:
-    """Representational similarity: do the contrasts lie the same way to each other in each language?
+    """Representational similarity: do contrasts lie the same way to each other in each language?
 
     Spearman's correlation between two languages' cosine distances, averaged over language pairs.
     It is NaN where no pair shares three contrasts whose distances differ.

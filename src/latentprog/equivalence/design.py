@@ -1,0 +1,77 @@
+"""The choices that every score of a study shares: the split of tasks, and their resamples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from latentprog.metrics.bootstrap import draw_tasks
+
+from .embeddings import Labels
+from .languages import language_name
+
+HOLD_OUTS = ("task+language", "language")
+MIN_TASKS = 5
+
+TaskMask = Bool[np.ndarray, " task"]
+ProgramMask = Bool[np.ndarray, " program"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some of the tasks, and how often each counts: once in row 0, then in each resample."""
+
+    tasks: TaskMask
+    weights: Float[np.ndarray, "sample task"]
+
+
+class Design:
+    """Tasks split 60/20/20, and the languages to hold out."""
+
+    def __init__(self, labels: Labels, held_out: Sequence[str], resamples: int, seed: int) -> None:
+        count = len(labels.task_names)
+        if count < MIN_TASKS or len(labels.language_names) < 2:
+            raise ValueError(
+                f"A study needs at least {MIN_TASKS} tasks and 2 languages; these embeddings have "
+                f"{count} and {len(labels.language_names)}."
+            )
+        self.labels, self.seed = labels, seed
+        self.held_out = dict(map(self._language, held_out))
+        # Dealt by name, so that the order of the programs moves neither split nor resamples.
+        by_name = np.argsort(labels.task_names)
+        place = np.random.default_rng(seed).permutation(count)[np.argsort(by_name)]
+        fifth = round(count / 5)
+        self.train: TaskMask = place >= 2 * fifth
+
+        def sample(tasks: TaskMask) -> Sample:
+            weights = np.zeros((1 + resamples, count))
+            weights[:, by_name[tasks[by_name]]] = draw_tasks(tasks.sum(), resamples, seed)
+            return Sample(tasks, weights)
+
+        self.test = sample(place < fifth)
+        self.validation = sample(~self.train & ~self.test.tasks)
+        # Geometry trains nothing, so every task that did not choose the layer can test it.
+        self.unchosen = sample(~self.validation.tasks)
+        self.all = sample(np.ones(count, dtype=bool))
+
+    def programs(self, tasks: TaskMask) -> ProgramMask:
+        return tasks[self.labels.tasks]
+
+    def training_programs(self, hold_out: str, language: str) -> ProgramMask:
+        tasks = self.train if hold_out == "task+language" else self.all.tasks
+        return self.programs(tasks) & ~self.held_out[language]
+
+    def split(self) -> dict[str, list[str]]:
+        parts = {"train": self.train, "validation": self.validation.tasks, "test": self.test.tasks}
+        names = np.array(self.labels.task_names)
+        return {part: sorted(names[tasks].tolist()) for part, tasks in parts.items()}
+
+    def _language(self, wanted: str) -> tuple[str, ProgramMask]:
+        names = self.labels.language_names
+        for number, name in enumerate(names):
+            if language_name(name) == language_name(wanted):
+                return name, self.labels.languages == number
+        raise ValueError(
+            f"held_out_language must be 'each' or among {', '.join(names)}; got {wanted!r}."
+        )

@@ -1,0 +1,172 @@
+"""The whole study: geometry, contrastive PCA and probes at every layer, beside the baselines."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from latentprog._jobs import map_jobs
+from latentprog.metrics.retrieval import Neighbours, finite_rows
+from latentprog.probes import ContrastiveProbe
+from latentprog.probes.rows import choose_device
+
+from .design import HOLD_OUTS, Design
+from .embeddings import Embeddings
+from .lexical import NGRAM_LENGTHS, tfidf_features
+from .result import EquivalenceResult, StudyInfo
+from .scores import Rows, Score, Scorer
+from .tables import build_tables
+
+# As many as a map can tell apart by colour.
+MAP_TASKS = 10
+
+
+class EquivalenceStudy:
+    """Where, and how clearly, does a model represent an algorithm apart from its language?
+
+    Tasks are split 60/20/20. Every method and baseline gets its layer and readout from the
+    validation tasks, and is reported on others, with 95% intervals over tasks.
+
+    Args:
+        held_out_language: The language that probes never see, or "each" for all in turn.
+        probe: The settings of the probes. By default, `ContrastiveProbe()`.
+        alphas: The weights of the background that contrastive PCA chooses from.
+        ranks: The numbers of components that it chooses from.
+        permutations: The size of each null of CLSA, RSA and CKA.
+        resamples: How many bootstrap resamples of tasks give an interval.
+        seed: Decides the split, the resamples and the permutations.
+        device: Where to compute. By default, a GPU if there is one.
+    """
+
+    def __init__(
+        self,
+        held_out_language: str = "rust",
+        *,
+        probe: ContrastiveProbe | None = None,
+        alphas: Sequence[float] = (0.3, 1.0, 3.0, 10.0),
+        ranks: Sequence[int] = (16, 32, 64, 128),
+        permutations: int = 1000,
+        resamples: int = 1000,
+        seed: int = 0,
+        device: torch.device | str | None = None,
+    ) -> None:
+        if min(permutations, resamples, len(alphas), len(ranks), *ranks) < 1:
+            raise ValueError(
+                "permutations, resamples and each rank must be at least 1, and neither alphas "
+                "nor ranks may be empty."
+            )
+        self.held_out_language = held_out_language
+        self.probe = ContrastiveProbe() if probe is None else probe
+        self.alphas, self.ranks = tuple(map(float, alphas)), tuple(map(int, ranks))
+        self.permutations, self.resamples, self.seed = permutations, resamples, seed
+        self.device = choose_device(device)
+
+    def run(
+        self,
+        embeddings: Embeddings,
+        *,
+        random_model: Embeddings | None = None,
+        progress: bool = True,
+    ) -> EquivalenceResult:
+        """Score every layer and readout.
+
+        Args:
+            embeddings: From `recorder.embed`.
+            random_model: The same corpus through an untrained model, as one more baseline.
+            progress: Show a progress bar.
+        """
+        _check(embeddings, random_model)
+        labels, each = embeddings.labels, self.held_out_language == "each"
+        held_out = labels.language_names if each else [self.held_out_language]
+        design = Design(labels, held_out, self.resamples, self.seed)
+        scorer = Scorer(design, self.probe, self.alphas, self.ranks, self.permutations)
+
+        jobs: dict[str, Callable[[], list[Score]]] = {}
+        for features, source in (("model", embeddings), ("random model", random_model)):
+            for layer in source.layers if source else ():
+                if source and (layer or features == "model"):
+                    name = features if layer else "layer 0"
+                    jobs[f"{features}, layer {layer}"] = partial(
+                        self._score_layer, scorer, source, layer, name
+                    )
+        for longest in NGRAM_LENGTHS if embeddings.prompts else ():
+            jobs[f"tf-idf, {longest}-grams"] = partial(
+                self._score_text, scorer, embeddings, longest
+            )
+        scores = map_jobs(lambda job: job(), jobs, description="Scoring", progress=progress)
+
+        tables = build_tables([score for own in scores.values() for score in own])
+        result = EquivalenceResult(self._info(embeddings, design), *tables)
+        for language in design.held_out:
+            self._keep_probes(result, scorer, embeddings, language)
+        return result
+
+    def _rows(self, embeddings: Embeddings, layer: int, readout: str) -> Rows:
+        name = f"Layer {layer}, readout {readout!r}"
+        return finite_rows(embeddings.rows(layer, readout).to(self.device), name)
+
+    def _score_layer(
+        self, scorer: Scorer, embeddings: Embeddings, layer: int, features: str
+    ) -> list[Score]:
+        readouts = {name: self._rows(embeddings, layer, name) for name in embeddings.readouts}
+        depth = layer / (embeddings.n_blocks or max(embeddings.layers))
+        cell = {"features": features, "layer": layer, "depth": depth}
+        return [s | cell for s in scorer.score(readouts, shuffled_control=features == "model")]
+
+    def _score_text(self, scorer: Scorer, embeddings: Embeddings, longest: int) -> list[Score]:
+        x = tfidf_features(embeddings.prompts or (), longest).to(self.device)
+        scores = scorer.score({f"{longest}-grams": x}, shuffled_control=False)
+        return [score | {"features": "tf-idf"} for score in scores]
+
+    def _keep_probes(
+        self, result: EquivalenceResult, scorer: Scorer, embeddings: Embeddings, language: str
+    ) -> None:
+        """Refit the chosen probes, and keep the cosines from which their maps are drawn."""
+        labels = embeddings.labels
+        mapped = np.isin(labels.tasks, np.flatnonzero(scorer.design.test.tasks)[:MAP_TASKS])
+        result.info.map_programs = [embeddings.keys[row] for row in np.flatnonzero(mapped)]
+        for hold_out in HOLD_OUTS:
+            chosen = result.headline("recall", hold_out, language)
+            x = self._rows(embeddings, chosen.layer, chosen.readout)
+            (probe,) = scorer.fit_probes([x], hold_out, language)
+            arrays = {
+                "mean": probe.mean_,
+                "components": probe.components_,
+                "raw_cosines": Neighbours.of(x[mapped]).cosines.cpu().numpy(),
+                "probe_cosines": Neighbours.of(probe.transform(x[mapped])).cosines.numpy(),
+            }
+            result.arrays |= {
+                f"probes/{language}/{hold_out}/{name}": a for name, a in arrays.items()
+            }
+
+    def _info(self, embeddings: Embeddings, design: Design) -> StudyInfo:
+        return StudyInfo(
+            model=embeddings.model,
+            model_fingerprint=embeddings.model_fingerprint,
+            template=embeddings.template,
+            programs=len(embeddings),
+            languages=design.labels.language_names,
+            held_out_languages=list(design.held_out),
+            split=design.split(),
+            probe=self.probe.get_params(),
+            alphas=self.alphas,
+            ranks=self.ranks,
+            permutations=self.permutations,
+            resamples=self.resamples,
+            seed=self.seed,
+        )
+
+    def __repr__(self) -> str:
+        return f"EquivalenceStudy(held_out_language={self.held_out_language!r}, seed={self.seed})"
+
+
+def _check(embeddings: Embeddings, random_model: Embeddings | None) -> None:
+    if not isinstance(embeddings, Embeddings):
+        raise TypeError(
+            f"run needs the Embeddings from recorder.embed, not {type(embeddings).__name__}."
+        )
+    if not any(embeddings.layers):
+        raise ValueError("These embeddings hold only layer 0, which is a baseline. Record others.")
+    if random_model is not None and random_model.keys != embeddings.keys:
+        raise ValueError("random_model must hold the same programs, in the same order.")

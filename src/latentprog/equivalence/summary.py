@@ -1,0 +1,88 @@
+"""A study's comparisons in words, for the terminal and the report."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from .result_files import StudyInfo
+from .tables import ESTIMATE, GAIN, QUESTION, describe
+
+METRIC_NAMES = {
+    "recall": "Recall@k",
+    "two_way": "Two-way choice",
+    "top1": "Cross-language top-1",
+    "clsa": "CLSA",
+    "rsa": "RSA",
+    "cka": "CKA",
+}
+FEW_TASKS = 20
+_HOW_TO_GET = {
+    "layer 0": "the embeddings lack that layer",
+    "tf-idf": "the embeddings have no prompts",
+    "random model": "pass random_model= to run",
+}
+
+
+def summarize(info: StudyInfo, comparisons: pd.DataFrame, scores: pd.DataFrame) -> str:
+    parts = ["\n".join([overview(info), *cautions(info, scores)])]
+    for title, verdict, table in sections(comparisons):
+        cells = [list(table.columns), *table.to_numpy().tolist()]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        parts.append("\n".join([f"{title}: {verdict}", *lines]))
+    return "\n\n".join(parts)
+
+
+def overview(info: StudyInfo) -> str:
+    sizes = ", ".join(f"{len(tasks)} {part}" for part, tasks in info.split.items())
+    return (
+        f"{info.model}: {info.programs:,} programs in {', '.join(info.languages)}. "
+        f"Tasks: {sizes}. Brackets are 95% intervals over tasks."
+    )
+
+
+def cautions(info: StudyInfo, scores: pd.DataFrame) -> list[str]:
+    missing = [name for name in _HOW_TO_GET if name not in set(scores["features"])]
+    notes = [f"Baseline not available: {name} ({_HOW_TO_GET[name]})." for name in missing]
+    if (tested := len(info.split["test"])) < FEW_TASKS:
+        notes.append(f"Underpowered: {tested} test tasks, fewer than {FEW_TASKS}.")
+    return notes
+
+
+def sections(comparisons: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
+    """For each question: its title, the answer in a sentence, and its table as text."""
+    for (metric, hold_out, language), rows in comparisons.groupby(QUESTION, sort=False):
+        held_out = {
+            "task+language": f", unseen tasks in unseen {language}",
+            "language": f", seen tasks in unseen {language}",
+            "task": ", unseen tasks",
+        }
+        table = [
+            {
+                "candidate": describe(row),
+                "layer": "" if pd.isna(row["layer"]) else str(row["layer"]),
+                "readout": row["readout"],
+                "score": _estimate(row, ESTIMATE, ""),
+                "gain over it": _estimate(row, GAIN, "+") if row["role"] == "baseline" else "",
+            }
+            for _, row in rows.iterrows()
+        ]
+        title = METRIC_NAMES[str(metric)] + held_out.get(str(hold_out), "")
+        yield title, _verdict(rows), pd.DataFrame(table)
+
+
+def _verdict(rows: pd.DataFrame) -> str:
+    if len(rows) == 1:
+        return "no baseline to compare with."
+    best = rows.iloc[1]
+    if pd.isna(best["gain_low"]):
+        return f"{best['gain']:+.3f} on the best baseline, with too few tasks for an interval."
+    relation = "not separable from"
+    if best["gain_low"] > 0 or best["gain_high"] < 0:
+        relation = "above" if best["gain_low"] > 0 else "below"
+    return f"{relation} the best baseline, {_estimate(best, GAIN, '+')}."
+
+
+def _estimate(row: pd.Series, columns: list[str], sign: str) -> str:
+    value, low, high = (f"{row[name]:{sign}.3f}" for name in columns)
+    return value if pd.isna(row[columns[1]]) else f"{value} [{low}, {high}]"

@@ -1,0 +1,178 @@
+"""A linear map under which rows of a group lie together, and apart from every other group."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Self
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, clone
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from latentprog.metrics.retrieval import check_groups_nest, finite_rows, label_codes
+
+from .contrastive_loss import supervised_contrastive_loss
+from .contrastive_pca import project
+
+
+class ContrastiveProbe(BaseEstimator):
+    """z = normalise(W(x − mean)), trained with Adam on the supervised contrastive loss.
+
+    W is learnt on the principal components of the training rows, with those of more than average
+    variance damped, and starts as random mixtures of the groups' means. So a step costs no more
+    than the rows' rank, a few huge features do not set the pace, and the units of `x` do not matter.
+
+    Args:
+        dim: The width of z.
+        temperature: Divides the cosines in the loss.
+        hard_negative_weight: How much a row of the same task and another group counts as a
+            negative, where any other counts 1.
+        steps: How many batches to train on. The learning rate falls linearly to 0 over them.
+        tasks_per_batch: A batch holds whole tasks, so that hard negatives are always in it.
+        learning_rate: Adam's at the first step, for weights that start at about 1.
+        seed: Decides the start and the batches.
+
+    Attributes:
+        components_: W, [dim, d], in the units of `x`.
+        mean_: [d].
+    """
+
+    components_: Float[np.ndarray, "dim d"]
+    mean_: Float[np.ndarray, " d"]
+
+    def __init__(
+        self,
+        dim: int = 128,
+        *,
+        temperature: float = 0.1,
+        hard_negative_weight: float = 2.0,
+        steps: int = 60,
+        tasks_per_batch: int = 16,
+        learning_rate: float = 0.2,
+        seed: int = 0,
+    ) -> None:
+        self.dim = dim
+        self.temperature = temperature
+        self.hard_negative_weight = hard_negative_weight
+        self.steps = steps
+        self.tasks_per_batch = tasks_per_batch
+        self.learning_rate = learning_rate
+        self.seed = seed
+
+    def fit(
+        self,
+        x: ArrayLike | Tensor,
+        groups: ArrayLike | Tensor,
+        tasks: ArrayLike | Tensor | None = None,
+    ) -> Self:
+        """Fit on [row, d], on the device of `x`.
+
+        Args:
+            x: The training rows.
+            groups: A label a row. Rows with the same label are drawn together.
+            tasks: A label a row, each covering whole groups. Without it, no negative is hard.
+        """
+        vars(self).update(vars(self.fit_each([x], groups, tasks)[0]))
+        return self
+
+    def fit_each(
+        self,
+        xs: Sequence[ArrayLike | Tensor],
+        groups: ArrayLike | Tensor,
+        tasks: ArrayLike | Tensor | None = None,
+    ) -> list[Self]:
+        """A fitted copy for each matrix of the same programs, such as layers, in one batch."""
+        if not all(
+            0 < value < np.inf for name, value in self.get_params().items() if name != "seed"
+        ):
+            raise ValueError(f"Every setting but the seed must be positive; got {self!r}.")
+        matrices = [finite_rows(x, "x") for x in xs]
+        if len({len(x) for x in matrices}) != 1:
+            raise ValueError("fit_each needs one or more matrices with the same number of rows.")
+        group_codes = label_codes(groups, len(matrices[0]), "groups")
+        task_codes = group_codes if tasks is None else label_codes(tasks, len(group_codes), "tasks")
+        check_groups_nest(group_codes, task_codes)
+        if not 1 < len(group_codes.unique()) < len(group_codes):
+            raise ValueError("A contrastive probe needs two groups, and one with several rows.")
+
+        means = [x.mean(0) for x in matrices]
+        spaces = [_Whitening(x - mean) for x, mean in zip(matrices, means, strict=True)]
+        rank = max(space.coordinates.shape[1] for space in spaces)
+        padded = [pad(s.coordinates, (0, rank - s.coordinates.shape[1])) for s in spaces]
+        weights = self._train(torch.stack(padded), group_codes, task_codes)
+        fits = [clone(self) for _ in matrices]
+        for fit, mean, space, own in zip(fits, means, spaces, weights, strict=True):
+            fit.mean_, fit.components_ = mean.cpu().numpy(), space.undo(own).cpu().numpy()
+        return fits
+
+    def transform(self, x: ArrayLike | Tensor) -> Float[np.ndarray, "row dim"]:
+        """The unit vector z of each row."""
+        check_is_fitted(self)
+        return normalize(project(x, self.mean_, self.components_), dim=1).cpu().numpy()
+
+    def _train(
+        self,
+        x: Float[Tensor, "probe row rank"],
+        groups: Int[Tensor, " row"],
+        tasks: Int[Tensor, " row"],
+    ) -> Float[Tensor, "probe dim rank"]:
+        batches = islice(self._batches(tasks), self.steps)
+        # Callers often hold activations under no_grad or inference_mode.
+        with torch.inference_mode(False), torch.enable_grad():
+            weights = self._start(x, groups).requires_grad_()
+            adam = torch.optim.Adam([weights], fused=True)
+            for step, rows in enumerate(batches):
+                adam.param_groups[0]["lr"] = self.learning_rate * (1 - step / self.steps)
+                adam.zero_grad()
+                supervised_contrastive_loss(
+                    x[:, rows] @ weights.mT,
+                    groups[rows].to(x.device),
+                    tasks[rows].to(x.device),
+                    temperature=self.temperature,
+                    hard_negative_weight=self.hard_negative_weight,
+                ).sum().backward()
+                adam.step()
+        return weights.detach()
+
+    def _start(
+        self, x: Float[Tensor, "probe row rank"], groups: Int[Tensor, " row"]
+    ) -> Float[Tensor, "probe dim rank"]:
+        """Random mixtures of the groups' means, scaled so that a weight is about 1."""
+        counts = groups.bincount()
+        mixtures = torch.empty(self.dim, len(counts))
+        torch.nn.init.orthogonal_(mixtures, generator=torch.Generator().manual_seed(self.seed))
+        start = (mixtures / counts.sqrt())[:, groups].to(x) @ x
+        return normalize(start, dim=(1, 2)) * start[0].numel() ** 0.5
+
+    def _batches(self, tasks: Int[Tensor, " row"]) -> Iterator[Int[Tensor, " row"]]:
+        """Rows of whole tasks, in batches of nearly equal size, epoch after epoch."""
+        generator, count = np.random.default_rng(self.seed), int(tasks.max()) + 1
+        while True:
+            for batch in np.array_split(
+                generator.permutation(count), -(-count // self.tasks_per_batch)
+            ):
+                yield torch.isin(tasks, torch.from_numpy(batch)).nonzero()[:, 0]
+
+
+class _Whitening:
+    """Centred rows on their principal axes, largest first, with large variances damped."""
+
+    def __init__(self, rows: Float[Tensor, "row d"]) -> None:
+        is_wide = len(rows) < rows.shape[1]
+        values, vectors = torch.linalg.eigh(rows @ rows.T if is_wide else rows.T @ rows)
+        kept = values > 1e-12 * values[-1]
+        values, vectors = values[kept].flip(0), vectors[:, kept].flip(1)
+        scale = (values + values.mean()).rsqrt()
+        # Wide rows' axes are rowsᵀ · vectors / √values. Only W is ever mapped through them.
+        self._span = rows if is_wide else None
+        self._axes = vectors * (scale / values.sqrt() if is_wide else scale)
+        self.coordinates = (self._axes * values if is_wide else rows @ self._axes).float()
+
+    def undo(self, weights: Float[Tensor, "dim rank"]) -> Float[Tensor, "dim d"]:
+        """The map on the original features that equals `weights` on the coordinates."""
+        mapped = weights[:, : self._axes.shape[1]].double() @ self._axes.T
+        return mapped if self._span is None else mapped @ self._span
