@@ -43,7 +43,7 @@ def reliability(results: Results, k: int = 0) -> Figure:
         detail = f"ECE {interval_text(cell, 'ece')}, Brier {interval_text(cell, 'brier')}"
         heading(axes, name, detail, data_set)
         (line,) = axes.plot(bins["predicted"], bins["observed"], label="probe", **series(0))
-        hollow(line, [cell["underpowered"]] * len(bins))
+        hollow(axes, line, cell["underpowered"])
         axes.plot([0, 1], [0, 1], color=INK, linestyle=":", linewidth=1, label="calibrated")
         shares = bins["rows"] / bins["rows"].sum()
         bars = axes.bar((bins["bin"] + 0.5) / _BINS, shares, 0.9 / _BINS, color="#D4D4D4")

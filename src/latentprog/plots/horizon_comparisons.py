@@ -64,7 +64,7 @@ def best_layer_auc(results: Results) -> Figure:
             note(axes, "; ".join(missing))
             continue
         footnote(axes, missing, 44)
-        for place in np.flatnonzero(~is_scored):
+        for place in np.flatnonzero(~is_scored).tolist():
             _row_text(axes, place, "not available")
     return _finish(figure)
 
@@ -99,7 +99,7 @@ def transfer_auc(transfers: Transfer | Mapping[str, Transfer]) -> Figure:
 def _dots(axes: Axes, rows: pd.DataFrame, column: str, y: np.ndarray, **style: Any) -> None:
     (line,) = axes.plot(rows[column], y, linestyle="none", markersize=5.5, zorder=3, **style)
     axes.hlines(y, rows[f"{column}_low"], rows[f"{column}_high"], color=style["color"], lw=1.6)
-    hollow(line, rows["underpowered"].to_numpy(bool))
+    hollow(axes, line, rows["underpowered"])
 
 
 def _dodge(number: int, count: int) -> float:

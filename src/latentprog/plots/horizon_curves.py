@@ -126,8 +126,9 @@ def _ahead(
     for panel in panels:
         _draw_ahead(panel, analysis, baselines)
         if layers:
-            for layer, rows in cells(panel.result, panel.name, analysis, BY_LAYER).groupby("layer"):
-                color = shades[every_layer.index(layer)]
+            table = cells(panel.result, panel.name, analysis, BY_LAYER)
+            for layer in table["layer"].unique():
+                rows, color = table[table["layer"] == layer], shades[every_layer.index(layer)]
                 _thin_line(panel.axes, rows, color=color, linewidth=1, label=f"layer {layer}")
     return _finish(figure, [panel.axes for panel in panels])
 
@@ -175,7 +176,7 @@ def _draw_ahead(panel: Panel, analysis: str, highlighted: Sequence[str] | None) 
     if analysis == "matched" and alike["auc"].notna().any():
         curve(axes, alike, "k", **_SAME_OUTCOME)
     _draw_baselines(axes, cells(result, name, analysis, None), highlighted)
-    _explain(axes, gaps(rows, "k"), is_empty=rows["auc"].isna().all())
+    _explain(axes, gaps(rows, "k"), is_empty=not rows["auc"].count())
 
 
 def _draw_baselines(axes: Axes, table: pd.DataFrame, highlighted: Sequence[str] | None) -> None:
@@ -195,8 +196,8 @@ def _thin_line(axes: Axes, rows: pd.DataFrame, **style: Any) -> None:
     axes.plot(rows["k"], joined, **style)
     ticks = loose.fillna(joined.where(is_alone(joined)))
     if ticks.notna().any():
-        look = {"linestyle": "none", "marker": "_", "markeredgewidth": 1.4, "label": None}
-        axes.plot(rows["k"], ticks, markersize=min(12, 150 / len(rows)), **style | look)
+        style |= {"linestyle": "none", "marker": "_", "markeredgewidth": 1.4, "label": None}
+        axes.plot(rows["k"], ticks, markersize=min(12, 150 / len(rows)), **style)
 
 
 def _horizon_text(result: HorizonResult, name: str, analysis: str) -> str:

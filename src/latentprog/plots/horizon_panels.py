@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike
 
 from latentprog.horizon import BASELINES, HorizonResult
 from latentprog.horizon.table import PROBE, UNDERPOWERED_TASKS
@@ -86,11 +88,11 @@ def curve(axes: Axes, rows: pd.DataFrame, x: str, **style: Any) -> None:
     line = line_with_band(
         axes, rows[x], joined, rows["auc_low"], rows["auc_high"], markersize=size, **style
     )
-    hollow(line, rows["underpowered"].to_numpy(bool))
+    hollow(axes, line, rows["underpowered"])
     if loose.notna().any():
-        look = {"color": line.get_color(), "marker": line.get_marker(), "markersize": size}
-        (dots,) = axes.plot(rows[x], loose, linestyle="none", zorder=line.get_zorder(), **look)
-        hollow(dots, rows["underpowered"].to_numpy(bool))
+        look: dict[str, Any] = {key: style[key] for key in ("color", "marker")}
+        (dots,) = axes.plot(rows[x], loose, linestyle="none", markersize=size, zorder=3, **look)
+        hollow(axes, dots, rows["underpowered"])
 
 
 def split_by_interval(rows: pd.DataFrame) -> tuple["pd.Series[float]", "pd.Series[float]"]:
@@ -99,12 +101,14 @@ def split_by_interval(rows: pd.DataFrame) -> tuple["pd.Series[float]", "pd.Serie
     return rows["auc"].where(has_interval), rows["auc"].mask(has_interval)
 
 
-def hollow(line: Line2D, is_underpowered: Any) -> None:
+def hollow(axes: Axes, line: Line2D, is_underpowered: ArrayLike) -> None:
     """Draw the underpowered among a line's points hollow."""
-    points = pd.DataFrame(line.get_xydata())[is_underpowered].dropna()
-    if len(points) and line.axes:
-        line.axes.plot(
-            *points.to_numpy().T,
+    x, y = np.transpose(line.get_xydata())
+    chosen = np.asarray(is_underpowered, bool) & ~np.isnan(x + y)
+    if chosen.any():
+        axes.plot(
+            x[chosen],
+            y[chosen],
             linestyle="none",
             color=line.get_color(),
             marker=line.get_marker(),

@@ -15,7 +15,15 @@ from latentprog.plots.calibration import reliability
 from latentprog.plots.horizon_comparisons import best_layer_auc
 from latentprog.plots.horizon_curves import auc_by_horizon, auc_by_layer, matched_auc
 from latentprog.plots.horizon_panels import cells, interval_text
-from latentprog.plots.page import paragraph, picture, preformatted, render, subheading, table, write_page
+from latentprog.plots.page import (
+    paragraph,
+    picture,
+    preformatted,
+    render,
+    subheading,
+    table,
+    write_page,
+)
 
 _LABEL_MEANINGS = {
     "next_step": "the program that was on disk while the step was written",

@@ -1,6 +1,7 @@
 """A run's path through the residual stream."""
 
 from itertools import pairwise
+from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -25,16 +26,22 @@ def latent_path(trajectory: LatentTrajectory, name: str | None = None) -> Figure
     figure, (axes,) = new_figure(size=(6.4, 4.2))
     places = points[["x", "y"]].to_numpy()
     arrow = {"arrowstyle": "-|>", "color": GREY, "shrinkA": 7, "shrinkB": 7, "linewidth": 0.9}
-    for start, end in pairwise(places):
+    for start, end in pairwise(map(tuple, places)):
         axes.annotate("", end, start, arrowprops=arrow, zorder=1)
     dots = axes.scatter(
-        *places.T, c=points["first_step"], cmap="cividis_r", s=70, edgecolors=INK, linewidths=0.6
+        points["x"],
+        points["y"],
+        c=points["first_step"],
+        cmap="cividis_r",
+        s=70,
+        edgecolors=INK,
+        linewidths=0.6,
     )
-    outline = {"linestyle": "none", "markerfacecolor": "none", "color": INK}
+    outline: dict[str, Any] = {"linestyle": "none", "markerfacecolor": "none", "color": INK}
     axes.plot(*places[0], marker="s", markersize=14, label="first version", **outline)
     axes.plot(*places[-1], marker="*", markersize=24, label="last version", **outline)
     if name is not None:
-        ring = outline | {"color": PALETTE[1], "markeredgewidth": 1.8}
+        ring: dict[str, Any] = outline | {"color": PALETTE[1], "markeredgewidth": 1.8}
         having = places[points[name] == 1]
         axes.plot(*having.T, marker="o", markersize=13, label=literal(name, 40), **ring)
     bar = figure.colorbar(dots, label="first step", ticks=MaxNLocator(integer=True), aspect=30)

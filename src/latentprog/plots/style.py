@@ -79,7 +79,8 @@ def line_with_band(
 ) -> Line2D:
     """A line in its interval. NaN leaves a gap, and a point on its own gets a bar for a band."""
     x, y, low, high = (np.asarray(values, dtype=float) for values in (x, y, low, high))
-    (line,) = axes.plot(x, y, **{"linewidth": 1.8, "markersize": 4.5} | style)
+    style = {"linewidth": 1.8, "markersize": 4.5} | style
+    (line,) = axes.plot(x, y, **style)
     color = line.get_color()
     axes.fill_between(x, low, high, color=color, alpha=band_alpha, linewidth=0)
     alone = is_alone(low)
