@@ -105,7 +105,7 @@ def test_names_a_damaged_file_and_a_newer_format(corpus, tmp_path):
 
 def test_names_a_program_that_is_too_long(corpus):
     short = lp.ActivationRecorder(tiny_model(max_position_embeddings=20), tiny_tokenizer())
-    with pytest.raises(ValueError, match=r"task0 / 0 / 0 / python has \d+ tokens"):
+    with pytest.raises(ValueError, match=r"task0 / 0 / 0 / \w+ has \d+ tokens"):
         embed(short, corpus)
 
 

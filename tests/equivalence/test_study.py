@@ -105,6 +105,22 @@ def test_each_language_with_missing_cells_and_a_random_model():
         result.headline()
 
 
+def test_a_corpus_too_small_for_probes_still_has_its_geometry(embeddings, tmp_path):
+    rows = [i for i, key in enumerate(embeddings.keys) if key[2:] in {("0", "cpp"), ("0", "rust")}]
+    keys = [embeddings.keys[row] for row in rows]
+    small = dataclasses.replace(
+        embeddings, activations=embeddings.activations[rows], keys=keys, prompts=None
+    )
+    with pytest.raises(ValueError, match=r"two programs of one algorithm outside rust.*None"):
+        run_study(small)
+
+    result = run_study(small, None)
+    assert set(result.comparisons()["metric"]) == {"clsa", "rsa", "cka", "top1"}
+    assert "CLSA" in result.report(tmp_path / "report.html").read_text()
+    with pytest.raises(ValueError, match="trained no probes"):
+        result.probe()
+
+
 def test_the_summary_states_every_baseline(result):
     summary = str(result)
     assert "Recall@k, unseen tasks in unseen rust: above the best baseline" in summary
@@ -125,7 +141,6 @@ def test_saves_and_loads(result, tmp_path):
     pd.testing.assert_frame_equal(loaded.to_frame(), result.to_frame())
     assert (loaded.info, loaded.summary()) == (result.info, result.summary())
     assert np.array_equal(loaded.probe().components_, result.probe().components_)
-    assert len(pd.read_csv(tmp_path / "equivalence-scores.csv")) == len(result.to_frame())
 
 
 def test_opens_version_1():

@@ -79,7 +79,7 @@ def _errors(node: "Node") -> Iterator["Node"]:
 
 def _entry_point(functions: list[str], call: str | None) -> str:
     """The function that the call names, else `solve`, else the last one."""
-    called = [word for word in _CALL_WORD.findall(call or "") if word in functions]
+    called: list[str] = [word for word in _CALL_WORD.findall(call or "") if word in functions]
     if called:
         return called[0]
     others = [name for name in functions if name != "main"]

@@ -1,6 +1,5 @@
 """The choices that every score of a study shares: the split of tasks, and their resamples."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,7 +28,7 @@ class Sample:
 class Design:
     """Tasks split 60/20/20, and the languages to hold out."""
 
-    def __init__(self, labels: Labels, held_out: Sequence[str], resamples: int, seed: int) -> None:
+    def __init__(self, labels: Labels, held_out: str | None, resamples: int, seed: int) -> None:
         count = len(labels.task_names)
         if count < MIN_TASKS or len(labels.language_names) < 2:
             raise ValueError(
@@ -37,7 +36,8 @@ class Design:
                 f"{count} and {len(labels.language_names)}."
             )
         self.labels, self.seed = labels, seed
-        self.held_out = dict(map(self._language, held_out))
+        wanted = labels.language_names if held_out == "each" else [held_out] if held_out else []
+        self.held_out = dict(map(self._language, wanted))
         # Dealt by name, so that the order of the programs moves neither split nor resamples.
         by_name = np.argsort(labels.task_names)
         place = np.random.default_rng(seed).permutation(count)[np.argsort(by_name)]
@@ -54,18 +54,36 @@ class Design:
         # Geometry trains nothing, so every task that did not choose the layer can test it.
         self.unchosen = sample(~self.validation.tasks)
         self.all = sample(np.ones(count, dtype=bool))
+        for language in self.held_out:
+            self._check_probes_are_possible(language)
 
     def programs(self, tasks: TaskMask) -> ProgramMask:
-        return tasks[self.labels.tasks]
+        return tasks.take(self.labels.tasks)
 
     def training_programs(self, hold_out: str, language: str) -> ProgramMask:
         tasks = self.train if hold_out == "task+language" else self.all.tasks
-        return self.programs(tasks) & ~self.held_out[language]
+        return np.asarray(self.programs(tasks) & ~self.held_out[language])
 
     def split(self) -> dict[str, list[str]]:
         parts = {"train": self.train, "validation": self.validation.tasks, "test": self.test.tasks}
         names = np.array(self.labels.task_names)
         return {part: sorted(names[tasks].tolist()) for part, tasks in parts.items()}
+
+    def _check_probes_are_possible(self, language: str) -> None:
+        groups, queries = self.labels.groups, self.held_out[language]
+        has_mates = np.bincount(groups)[groups] > 1
+        trained = np.bincount(groups[self.training_programs("task+language", language)])
+        asked = (self.programs(sample.tasks) for sample in (self.validation, self.test))
+        if trained.max(initial=0) < 2:
+            lack = f"no training task has two programs of one algorithm outside {language}"
+        elif not all((rows & queries & has_mates).any() for rows in asked):
+            lack = f"the validation or test tasks have no {language} program with a group-mate"
+        else:
+            return
+        raise ValueError(
+            f"Probes cannot hold out {language}: {lack}. Add programs, hold out another language, "
+            "or pass held_out_language=None to study the geometry alone."
+        )
 
     def _language(self, wanted: str) -> tuple[str, ProgramMask]:
         names = self.labels.language_names
@@ -73,5 +91,5 @@ class Design:
             if language_name(name) == language_name(wanted):
                 return name, self.labels.languages == number
         raise ValueError(
-            f"held_out_language must be 'each' or among {', '.join(names)}; got {wanted!r}."
+            f"held_out_language must be None, 'each' or among {', '.join(names)}; got {wanted!r}."
         )

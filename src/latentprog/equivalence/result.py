@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from latentprog._files import PathLike, write_text
+from latentprog._files import PathLike
 from latentprog.probes import ContrastiveProbe
 
 from .languages import language_name
@@ -139,11 +139,9 @@ class EquivalenceResult:
         return write_report(self, others, path)
 
     def save(self, path: PathLike) -> None:
-        """Write the result into a folder, with both tables as CSV beside it."""
-        folder = Path(path).expanduser()
-        write_result(folder / RESULT_FILE, self.info, self._scores, self._comparisons, self.arrays)
-        for name, table in (("scores", self._scores), ("comparisons", self._comparisons)):
-            write_text(folder / f"equivalence-{name}.csv", table.to_csv(index=False))
+        """Write everything to one file in the folder `path`."""
+        target = Path(path).expanduser() / RESULT_FILE
+        write_result(target, self.info, self._scores, self._comparisons, self.arrays)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -161,6 +159,8 @@ class EquivalenceResult:
         found = [
             n for n in names if language is None or language_name(n) == language_name(language)
         ]
+        if not names:
+            raise ValueError("This study trained no probes: its held_out_language was None.")
         if len(found) != 1:
             raise ValueError(f"Pass language= as one of {', '.join(names)}; got {language!r}.")
         return found[0]

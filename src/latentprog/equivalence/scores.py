@@ -113,11 +113,11 @@ class Scorer:
 
         ranks = sorted({min(rank, x.shape[1]) for rank in self.ranks})
         sides = self._sides(x, design.programs(design.train))
-        trials = []
+        trials: list[tuple[Score, Score]] = []
         for fit in ContrastivePCA(ranks[-1]).path(*sides, self.alphas):
             z = fit.transform(x[design.programs(design.validation.tasks)])
             for rank in ranks:
-                settings = {"method": "cpca", "alpha": fit.alpha, "rank": rank}
+                settings: Score = {"method": "cpca", "alpha": fit.alpha, "rank": rank}
                 trials.append((self._top1_score(z[:, :rank], design.validation), settings))
         best, settings = max(trials, key=lambda trial: trial[0]["estimate"].value)
         yield best | settings | {"split": "validation"}
@@ -139,7 +139,7 @@ class Scorer:
         tasks, size = self.design.labels.tasks[queries][known], len(sample.tasks)
         sums, counts = np.bincount(tasks, values[known], size), np.bincount(tasks, None, size)
         means = ratio(sample.weights @ sums, sample.weights @ counts)
-        return {"estimate": Estimate(means, np.count_nonzero(counts[sample.tasks]))}
+        return {"estimate": Estimate(means, int(np.count_nonzero(counts[sample.tasks])))}
 
     def _centred(self, x: Rows) -> Rows:
         """Rows minus their language's mean over the tasks that are not tested."""

@@ -14,7 +14,8 @@ from latentprog.probes.rows import choose_device
 from .design import HOLD_OUTS, Design
 from .embeddings import Embeddings
 from .lexical import NGRAM_LENGTHS, tfidf_features
-from .result import EquivalenceResult, StudyInfo
+from .result import EquivalenceResult
+from .result_files import StudyInfo
 from .scores import Rows, Score, Scorer
 from .tables import build_tables
 
@@ -29,7 +30,8 @@ class EquivalenceStudy:
     validation tasks, and is reported on others, with 95% intervals over tasks.
 
     Args:
-        held_out_language: The language that probes never see, or "each" for all in turn.
+        held_out_language: The language that probes never see, or "each" for all in turn. None
+            trains no probes, for a corpus too small for them.
         probe: The settings of the probes. By default, `ContrastiveProbe()`.
         alphas: The weights of the background that contrastive PCA chooses from.
         ranks: The numbers of components that it chooses from.
@@ -41,7 +43,7 @@ class EquivalenceStudy:
 
     def __init__(
         self,
-        held_out_language: str = "rust",
+        held_out_language: str | None = "rust",
         *,
         probe: ContrastiveProbe | None = None,
         alphas: Sequence[float] = (0.3, 1.0, 3.0, 10.0),
@@ -77,19 +79,16 @@ class EquivalenceStudy:
             progress: Show a progress bar.
         """
         _check(embeddings, random_model)
-        labels, each = embeddings.labels, self.held_out_language == "each"
-        held_out = labels.language_names if each else [self.held_out_language]
-        design = Design(labels, held_out, self.resamples, self.seed)
+        design = Design(embeddings.labels, self.held_out_language, self.resamples, self.seed)
         scorer = Scorer(design, self.probe, self.alphas, self.ranks, self.permutations)
 
         jobs: dict[str, Callable[[], list[Score]]] = {}
-        for features, source in (("model", embeddings), ("random model", random_model)):
-            for layer in source.layers if source else ():
-                if source and (layer or features == "model"):
-                    name = features if layer else "layer 0"
-                    jobs[f"{features}, layer {layer}"] = partial(
-                        self._score_layer, scorer, source, layer, name
-                    )
+        for layer in embeddings.layers:
+            features = "model" if layer else "layer 0"
+            jobs[f"layer {layer}"] = partial(self._score_layer, scorer, embeddings, layer, features)
+        if random_model is not None:
+            score = partial(self._score_layer, scorer, random_model, features="random model")
+            jobs |= {f"random layer {n}": partial(score, n) for n in random_model.layers if n}
         for longest in NGRAM_LENGTHS if embeddings.prompts else ():
             jobs[f"tf-idf, {longest}-grams"] = partial(
                 self._score_text, scorer, embeddings, longest
@@ -123,9 +122,9 @@ class EquivalenceStudy:
         self, result: EquivalenceResult, scorer: Scorer, embeddings: Embeddings, language: str
     ) -> None:
         """Refit the chosen probes, and keep the cosines from which their maps are drawn."""
-        labels = embeddings.labels
-        mapped = np.isin(labels.tasks, np.flatnonzero(scorer.design.test.tasks)[:MAP_TASKS])
-        result.info.map_programs = [embeddings.keys[row] for row in np.flatnonzero(mapped)]
+        shown = np.flatnonzero(scorer.design.test.tasks)[:MAP_TASKS]
+        mapped = np.flatnonzero(np.isin(embeddings.labels.tasks, shown)).tolist()
+        result.info.map_programs = [embeddings.keys[row] for row in mapped]
         for hold_out in HOLD_OUTS:
             chosen = result.headline("recall", hold_out, language)
             x = self._rows(embeddings, chosen.layer, chosen.readout)

@@ -120,7 +120,7 @@ class Neighbours:
         means, own = sums / counts, groups[self.queries, None]
         margins = (means.gather(1, own) - means).scatter(1, own, torch.nan)
         wins = (margins > _TIE) + 0.5 * (margins.abs() <= _TIE).double()
-        return wins.where(margins.isfinite(), torch.nan).nanmean(1).cpu().numpy()
+        return np.asarray(wins.where(margins.isfinite(), torch.nan).nanmean(1).cpu())
 
     def _same(self, labels: Int[Tensor, " row"]) -> Bool[Tensor, "query row"]:
         labels = labels.to(self.cosines.device)

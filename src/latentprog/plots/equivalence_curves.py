@@ -71,17 +71,16 @@ def plot_readouts(result: "EquivalenceResult", hold_out: str, language: str | No
 def _panels(
     result: "EquivalenceResult", hold_out: str, language: str | None
 ) -> tuple[Figure, dict[str, Axes]]:
-    figure, panels = new_figure(len(PANELS), size=(3.9, 2.9))
-    tasks = "unseen" if hold_out == "task+language" else "seen"
-    scopes = {
-        "raw": "all tasks",
-        "cpca": "cPCA, unseen tasks",
-        "probe": f"probe, {tasks} tasks in unseen {literal(result.held_out(language))}",
-    }
-    for metric, axes in zip(PANELS, panels, strict=True):
+    scopes = {"raw": "all tasks", "cpca": "cPCA, unseen tasks"}
+    if result.info.held_out_languages:
+        tasks = "unseen" if hold_out == "task+language" else "seen"
+        scopes["probe"] = f"probe, {tasks} tasks in unseen {literal(result.held_out(language))}"
+    metrics = [metric for metric in PANELS if MAIN_METHOD[metric] in scopes]
+    figure, panels = new_figure(len(metrics), size=(3.9, 2.9))
+    for metric, axes in zip(metrics, panels, strict=True):
         axes.set_title(f"{METRIC_NAMES[metric]}\n{scopes[MAIN_METHOD[metric]]}", fontsize=10)
         axes.set(xlim=(-0.03, 1.03), xlabel="relative depth")
-    return figure, dict(zip(PANELS, panels, strict=True))
+    return figure, dict(zip(metrics, panels, strict=True))
 
 
 def _rows(

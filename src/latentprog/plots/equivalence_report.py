@@ -36,6 +36,10 @@ def write_report(
     )
     notes = [summary.overview(info), *summary.cautions(info, result.to_frame())]
     sections = {"Summary": [*map(paragraph, notes), table(verdicts)]}
+    if not info.held_out_languages:
+        sections["By depth"] = [
+            picture(result.plot(*others), "Bands are 95% intervals over tasks.")
+        ]
     for language in info.held_out_languages:
         sections[f"With {language} held out"] = [
             *(

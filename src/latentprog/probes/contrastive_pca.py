@@ -41,7 +41,9 @@ class ContrastivePCA(BaseEstimator):
 
     def fit(self, foreground: ArrayLike | Tensor, background: ArrayLike | Tensor) -> Self:
         """Fit on two [row, d] matrices, which may differ in their rows."""
-        vars(self).update(vars(self.path(foreground, background, [self.alpha])[0]))
+        (fit,) = self.path(foreground, background, [self.alpha])
+        self.components_, self.eigenvalues_ = fit.components_, fit.eigenvalues_
+        self.mean_ = fit.mean_
         return self
 
     def path(
@@ -119,4 +121,7 @@ def _span_basis(rows: Float[Tensor, "row d"], spare: int = 0) -> Float[Tensor, "
     _, pivots, rank, _ = scipy.linalg.lapack.dpstrf((rows @ rows.T).cpu().numpy())
     independent = rows[torch.from_numpy(pivots[:rank].astype(np.int64) - 1)]
     # Householder QR completes zero columns with orthonormal ones.
-    return torch.linalg.qr(torch.cat([independent, rows.new_zeros(spare, rows.shape[1])]).T).Q
+    basis: Tensor = torch.linalg.qr(
+        torch.cat([independent, rows.new_zeros(spare, rows.shape[1])]).T
+    ).Q
+    return basis

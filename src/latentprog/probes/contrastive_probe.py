@@ -23,8 +23,8 @@ class ContrastiveProbe(BaseEstimator):
     """z = normalise(W(x − mean)), trained with Adam on the supervised contrastive loss.
 
     W is learnt on the principal components of the training rows, with those of more than average
-    variance damped, and starts as random mixtures of the groups' means. So a step costs no more
-    than the rows' rank, a few huge features do not set the pace, and the units of `x` do not matter.
+    variance damped, and starts as random mixtures of the groups' means. So a step's cost follows
+    the rows' rank, a few huge features do not set the pace, and the units of `x` do not matter.
 
     Args:
         dim: The width of z.
@@ -76,7 +76,8 @@ class ContrastiveProbe(BaseEstimator):
             groups: A label a row. Rows with the same label are drawn together.
             tasks: A label a row, each covering whole groups. Without it, no negative is hard.
         """
-        vars(self).update(vars(self.fit_each([x], groups, tasks)[0]))
+        (fit,) = self.fit_each([x], groups, tasks)
+        self.components_, self.mean_ = fit.components_, fit.mean_
         return self
 
     def fit_each(
@@ -146,7 +147,7 @@ class ContrastiveProbe(BaseEstimator):
         mixtures = torch.empty(self.dim, len(counts))
         torch.nn.init.orthogonal_(mixtures, generator=torch.Generator().manual_seed(self.seed))
         start = (mixtures / counts.sqrt())[:, groups].to(x) @ x
-        return normalize(start, dim=(1, 2)) * start[0].numel() ** 0.5
+        return start * start.square().mean((1, 2), keepdim=True).clamp(min=1e-30).rsqrt()
 
     def _batches(self, tasks: Int[Tensor, " row"]) -> Iterator[Int[Tensor, " row"]]:
         """Rows of whole tasks, in batches of nearly equal size, epoch after epoch."""
@@ -174,5 +175,5 @@ class _Whitening:
 
     def undo(self, weights: Float[Tensor, "dim rank"]) -> Float[Tensor, "dim d"]:
         """The map on the original features that equals `weights` on the coordinates."""
-        mapped = weights[:, : self._axes.shape[1]].double() @ self._axes.T
+        mapped: Tensor = weights[:, : self._axes.shape[1]].double() @ self._axes.T
         return mapped if self._span is None else mapped @ self._span
