@@ -1,10 +1,12 @@
 """Simulated runs whose activations encode known things, and nothing else."""
 
 import numpy as np
+import pandas as pd
 import torch
 
 import latentprog as lp
 
+K_MAX = 3
 WIDTH = 16
 SIGNAL_LAYER = 2
 
@@ -44,3 +46,20 @@ def planted_study(path, look_ahead=0, model=None, **options):
         store.add(run.id, rows, steps=steps)
         runs.append(run)
     return store, lp.TrajectoryDataset(runs)
+
+
+def sweep(store, runs, k_max=K_MAX, **options):
+    return lp.HorizonSweep(k_max, **options).run(store, runs, progress=False)
+
+
+def cell(result, analysis, k, predictor="probe", name="solved"):
+    """One row of a result's table."""
+    table = result.to_frame().set_index(["property", "analysis", "k", "predictor"]).sort_index()
+    return table.loc[[(name, analysis, k, predictor)]].iloc[0]
+
+
+def row_table(store, runs):
+    """The signal layer's rows, and each one's run, task, step and label."""
+    x = np.concatenate([store.rows(run.id, SIGNAL_LAYER) for run in runs])
+    rows = [(r, r.task_id, t, r.labels("solved")[t]) for r in runs for t in store.steps(r.id)]
+    return x, pd.DataFrame(rows, columns=["run", "task", "t", "label"])

@@ -127,7 +127,12 @@ class HorizonResult:
         return chosen.index(horizon.matched_layer if matched else horizon.layer)
 
     def transfer(
-        self, store: ActivationStore, runs: Iterable[Trajectory], **sweep_options: Any
+        self,
+        store: ActivationStore,
+        runs: Iterable[Trajectory],
+        *,
+        progress: bool = True,
+        **sweep_options: Any,
     ) -> "Transfer":
         """Test the current-state probes, unchanged, on another data set, beside that set's own.
 
@@ -135,7 +140,7 @@ class HorizonResult:
         """
         from latentprog.horizon.transfer import transfer
 
-        return transfer(self, store, runs, **sweep_options)
+        return transfer(self, store, runs, progress, **sweep_options)
 
     def plot(self) -> "Figure":
         """An overview: AUC by layer, by horizon and matched, for each property."""

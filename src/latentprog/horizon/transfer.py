@@ -47,7 +47,11 @@ class Transfer:
 
 
 def transfer(
-    source: HorizonResult, store: ActivationStore, runs: Iterable[Trajectory], **sweep_options: Any
+    source: HorizonResult,
+    store: ActivationStore,
+    runs: Iterable[Trajectory],
+    progress: bool,
+    **sweep_options: Any,
 ) -> Transfer:
     dataset = TrajectoryDataset(runs)
     names = [name for name in source.settings.properties if name in dataset.properties]
@@ -59,7 +63,7 @@ def transfer(
     sweep = HorizonSweep(
         0, properties=names, timing=settings.timing, matched=False, baselines=False, **options
     )
-    own = sweep.run(store, dataset)
+    own = sweep.run(store, dataset, progress=progress)
     timeline = Timeline(store, dataset, names, settings.timing)
     return Transfer(pd.DataFrame([_compare(source, own, store, timeline, n) for n in names]))
 

@@ -14,7 +14,7 @@ from torch.linalg import vecdot
 HISTORY = 20
 SUFFICIENT_DECREASE = 1e-4
 BACKTRACK = 0.25
-MAX_CAUTION = 30
+MAX_CAUTION = 12
 LAST_STEP = 100  # in units of `tol`
 ROUNDING = 3e-7  # the relative error of an objective that is summed in float32
 
@@ -75,12 +75,12 @@ def minimize(
     progress = torch.full_like(here.value, torch.inf)
     history: deque[Pair] = deque(maxlen=HISTORY)
     for iteration in range(max_iter + 1):
-        direction = -_two_loop(
-            here.gradient, history, partial(objective.precondition, active, here)
-        )
+        precondition = partial(objective.precondition, active, here)
+        damping = _damping(history[-1], precondition) if history else torch.ones_like(step_size)
+        direction = -_two_loop(here.gradient, history, precondition, damping)
         promised = -vecdot(here.gradient, direction) / 2
         caution = min(1 + iteration**2 / 4, MAX_CAUTION)
-        done = (promised * caution < tol) & (progress < LAST_STEP * tol)
+        done = (promised * caution < tol * damping) & (progress < LAST_STEP * tol)
         converged[active], iterations[active] = done, iteration
         point[active] = here
         if iteration == max_iter or done.all():
@@ -106,10 +106,17 @@ def minimize(
     return converged, iterations
 
 
+def _damping(pair: Pair, precondition: Callable[[Tensor], Tensor]) -> Float[Tensor, " problem"]:
+    """How much to shrink the preconditioner where the last step found more curvature than it."""
+    _, change, inverse = pair
+    return 1 / (inverse[:, 0] * vecdot(change, precondition(change))).nan_to_num(1).clamp(1, 1e3)
+
+
 def _two_loop(
     gradient: Float[Tensor, "problem parameter"],
     history: deque[Pair],
     precondition: Callable[[Tensor], Tensor],
+    damping: Float[Tensor, " problem"],
 ) -> Float[Tensor, "problem parameter"]:
     """The inverse Hessian that the history implies, times the gradient."""
     vector = gradient.clone()
@@ -117,7 +124,7 @@ def _two_loop(
     for step, change, inverse in reversed(history):
         shares.append(inverse * vecdot(step, vector)[:, None])
         vector.addcmul_(shares[-1], change, value=-1)
-    vector = precondition(vector)
+    vector = precondition(vector) * damping[:, None]
     for (step, change, inverse), share in zip(history, reversed(shares), strict=True):
         vector.addcmul_(share - inverse * vecdot(change, vector)[:, None], step)
     return vector

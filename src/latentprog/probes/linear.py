@@ -44,7 +44,7 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
         tol: A fit stops when it estimates its objective to be this close to the optimum.
         max_iter: The most passes over the rows for each `l2`.
         device: Where to compute. The default is a GPU if there is one.
-        memory_gb: How much of `x` may be kept on a device other than its own.
+        memory_gb: The budget for copies of `x` on that device; the rest is streamed.
         model: The name of the model whose rows the probe reads.
         model_fingerprint: Identifies that model's weights.
         layer: The layer that it reads.

@@ -67,7 +67,7 @@ def measure(
         signed_total += signed.sum(dim=1)
         signed_sums += signed @ block
         sums += masked @ block
-        squares += masked @ block.square_()
+        squares += masked @ block.square()
     refuse_non_finite(squares)
 
     shares = torch.from_numpy(np.bincount(mask_of)).to(device) / total

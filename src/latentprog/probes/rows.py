@@ -4,8 +4,8 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from typing import TYPE_CHECKING, Self
+from functools import partial, wraps
+from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +15,11 @@ from torch import Tensor
 if TYPE_CHECKING:
     from latentprog.recording import ActivationStore
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 Reader = Callable[[], Float[Tensor, "row d"]]
+Block = tuple[slice, Float[Tensor, "row d"]]
+"""A place among the rows, and the rows there, in float32 and relative to `Rows.origin`."""
 
 # On a CPU a block stays in cache between the two products of a pass. On a GPU it fills the cores.
 CPU_BLOCK_VALUES = 2**21
@@ -30,6 +34,17 @@ GPU_MEMORY_SHARE = 0.6
 def choose_device(device: str | torch.device | None) -> torch.device:
     """The device asked for, else a GPU if there is one."""
     return torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Keep products in float32 inside a caller's autocast."""
+
+    @wraps(function)
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            return function(*args, **kwargs)
+
+    return wrapper
 
 
 class Rows:
@@ -59,6 +74,8 @@ class Rows:
             default_memory_gb(self.device) if memory_gb is None else memory_gb
         )
         self._origin: Tensor | None = None
+        self._converted: list[Block] = []
+        self._passes = 0
 
     @classmethod
     def from_array(
@@ -104,21 +121,16 @@ class Rows:
             self._origin = head.to(torch.promote_types(head.dtype, torch.float32)).median(0).values
         return self._origin
 
-    def blocks(self) -> Iterator[tuple[slice, Float[Tensor, "row d"]]]:
-        """Yield float32 blocks of `row - origin`, with their places. They share one buffer."""
-        if not self.count:
-            return
-        buffer = torch.empty(min(self.block_rows, self.count), self.width, device=self.device)
-        origin, start, filled = self.origin, 0, 0
-        for piece in self._pieces():
-            while len(piece):
-                taken = min(len(piece), len(buffer) - filled)
-                torch.sub(piece[:taken], origin, out=buffer[filled : filled + taken])
-                piece, filled = piece[taken:], filled + taken
-                if filled == len(buffer) or start + filled == self.count:
-                    yield slice(start, start + filled), buffer[:filled]
-                    start, filled = start + filled, 0
+    def blocks(self) -> Iterator[Block]:
+        """One pass. Each block is read-only, and valid until the next."""
+        self._passes += 1
+        # Rows that are read again and again, and that fit, are worth converting only once.
+        if self._passes == 2 and 4 * self.count * self.width <= self._free_bytes:
+            self._converted = [(place, block.clone()) for place, block in self._convert()]
+            self._resident = []
+        return iter(self._converted or self._convert())
 
+    @full_precision
     def logits(
         self, coef: Float[np.ndarray, "target d"], intercept: Float[np.ndarray, " target"]
     ) -> Float[np.ndarray, "target row"]:
@@ -132,6 +144,20 @@ class Rows:
                 refuse_non_finite(block.sum(dim=0))
                 scores[:, place] = torch.addmm(bias, weights, block.T)
         return scores.numpy()
+
+    def _convert(self) -> Iterator[Block]:
+        if not self.count:
+            return
+        buffer = torch.empty(min(self.block_rows, self.count), self.width, device=self.device)
+        origin, start, filled = self.origin, 0, 0
+        for piece in self._pieces():
+            while len(piece):
+                taken = min(len(piece), len(buffer) - filled)
+                torch.sub(piece[:taken], origin, out=buffer[filled : filled + taken])
+                piece, filled = piece[taken:], filled + taken
+                if filled == len(buffer) or start + filled == self.count:
+                    yield slice(start, start + filled), buffer[:filled]
+                    start, filled = start + filled, 0
 
     def _pieces(self) -> Iterator[Tensor]:
         """The resident pieces, then the others, read by a thread while the caller computes."""

@@ -13,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from latentprog.probes.labels import Signs, distinct
 from latentprog.probes.lbfgs import minimize
 from latentprog.probes.logistic import LogisticObjective
-from latentprog.probes.rows import Rows
+from latentprog.probes.rows import Rows, full_precision
 
 Solver = Literal["logistic", "ridge"]
 L2_PATH = (1.0, 0.1, 0.01, 0.001)
@@ -76,6 +76,7 @@ def has_both_classes(
     return np.asarray((counted.max(axis=1, initial=0) > 0) & (counted.min(axis=1, initial=0) < 0))
 
 
+@full_precision
 def fit_probes(
     rows: Rows,
     signs: Signs,
@@ -126,7 +127,7 @@ def fit_probes(
             f"{(~best.converged).sum()} of {len(signs)} probes did not converge in {max_iter} "
             "iterations, and are flagged in the result. Raise max_iter or l2.",
             ConvergenceWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return best
 
@@ -158,6 +159,6 @@ def _preconditioner_size(rows: Rows, targets: int, solver: Solver) -> tuple[int,
         return most_rows, width
     # Below about ten targets, reading the rows takes longer than the arithmetic.
     iteration_flops = 4 * rows.count * width * max(targets, 10)
-    sample_size = min(max(iteration_flops // width**2, 8 * width, 4096), most_rows)
+    sample_size = min(max(4 * rows.count * max(targets, 100) // width, 8 * width), most_rows)
     eigh_pays = width <= ALWAYS_FULL_RANK or 10 * width**3 < 50 * iteration_flops
     return sample_size, width if eigh_pays else LOW_RANK
