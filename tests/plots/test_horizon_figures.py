@@ -68,7 +68,8 @@ def test_every_baseline_is_drawn_and_the_strongest_are_named():
     assert all(pairs(each, "k") <= points(axes.lines) for each in rows.values())
     means = {name: each.query("k > 0")["auc"].fillna(0).mean() for name, each in rows.items()}
     named = {each.get_label() for each in axes.lines} & set(BASELINES)
-    assert named == set(sorted(means, key=means.get)[-2:])
+    now = max(rows, key=lambda name: rows[name].query("k == 0")["auc"].sum())
+    assert named == {now, *sorted(means, key=means.get)[-2:]}
 
 
 def test_chosen_baselines_and_layers():

@@ -101,7 +101,8 @@ def auc_by_horizon(
 
     Args:
         results: One result, or several by name, which get a column each.
-        baselines: Those to colour and name. The default is each panel's two strongest.
+        baselines: Those to colour and name. The default is the two strongest after k=0, and the
+            strongest at k=0.
         layers: Whether to add a line for each layer.
     """
     return _ahead(results, "pooled", baselines, layers)
@@ -184,7 +185,8 @@ def _draw_baselines(axes: Axes, table: pd.DataFrame, highlighted: Sequence[str] 
     if highlighted is None:
         # By design, most matched baselines are at chance exactly. Naming one would say nothing.
         varied = set(table["predictor"][(table["auc"] - 0.5).abs() > 1e-6])
-        highlighted = [name for name in ranked if name in varied][:_NAMED_BY_DEFAULT]
+        ahead = [name for name in ranked if name in varied][:_NAMED_BY_DEFAULT]
+        highlighted = ahead + strongest_first(table[table["k"] == 0])[:1]
     for name in ranked:
         style = {"linewidth": 1.4, "label": name} | _BASELINE_STYLES[name]
         rows = table[table["predictor"] == name]

@@ -67,7 +67,7 @@ def _future(result: HorizonResult) -> list[Markup]:
     pooled = picture(
         auc_by_horizon(result),
         "Pooled: the label k steps on, over all runs together. Labels that persist and easy tasks "
-        "keep this high with no look-ahead, so read it against the baselines. The two strongest "
+        "keep this high with no look-ahead, so read it against the baselines. The strongest "
         "in each panel are named.",
     )
     if not result.settings.matched:
@@ -75,7 +75,7 @@ def _future(result: HorizonResult) -> list[Markup]:
     matched = picture(
         matched_auc(result),
         "Matched: which of two rollouts of one task, at one step, first changes its label exactly "
-        "k steps on. Persistence, task difficulty and position score 0.5 here. “Same outcome” "
+        "k steps on. Persistence, task difficulty and step number score 0.5 here. “Same outcome” "
         "keeps the pairs that also end on the same label. At k=0 the pairs differ in their label "
         "now.",
     )
