@@ -19,10 +19,11 @@ def sample(sampler, prompt, length, context=None, seed=0):
 def together(sampler, work, jobs):
     """Run jobs in threads, holding the sampler until all have asked, so that they share a batch."""
     gate = threading.Event()
+    sampler._thread.submit(int).result()  # An earlier batch would take requests past the gate.
     sampler._thread.submit(gate.wait)
     with ThreadPoolExecutor(len(jobs)) as pool:
         futures = [pool.submit(work, job) for job in jobs]
-        while sampler._waiting.qsize() < len(jobs):
+        while sampler._waiting.qsize() < len(jobs) and not any(f.done() for f in futures):
             gate.wait(0.001)
         gate.set()
         return [future.result() for future in futures]
