@@ -27,7 +27,7 @@ TRAIN, QUERIES = (TASKS < 60) & (LANGUAGES < 3), (TASKS >= 60) & (LANGUAGES == 3
 
 
 def activations(width, seed=0):
-    """Groups in 64 directions, under language offsets and noise with a power-law spectrum."""
+    """Groups in 64 directions, under language offsets and power-law and white noise."""
     generator = np.random.default_rng(seed)
 
     def part(labels, rank, size, decay=0.3):
@@ -37,6 +37,7 @@ def activations(width, seed=0):
 
     signal = part(GROUPS, 64, 1)
     noise = part(np.arange(len(GROUPS)), 1024, 2, decay=0.6)
+    noise += 4 * generator.normal(size=noise.shape)
     return (signal + part(LANGUAGES, 4, 1) + noise).astype(np.float32)
 
 
@@ -99,7 +100,7 @@ def probe(width, readouts=4):
     report("One contrastive probe", seconds / readouts, peer, note)
 
 
-def peer_training(x, rate, steps=400, every=20):
+def peer_training(x, rate, steps=300, every=10):
     """Yield the training seconds and held-out recall so far, the rate and the step."""
     torch.manual_seed(0)
     x = torch.tensor((x - x[TRAIN].mean(0)) / x[TRAIN].std())

@@ -62,6 +62,6 @@ def planted_embeddings(tasks=30, signal=1.0, seed=0, keep=1.0, model="planted"):
 
 
 def run_study(embeddings, held_out="rust", dim=16, **options):
-    probe = lp.ContrastiveProbe(dim, steps=15, learning_rate=0.4)
+    probe = lp.ContrastiveProbe(dim, steps=10)
     study = lp.EquivalenceStudy(held_out, probe=probe, ranks=(4, 8), permutations=50, resamples=200)
     return study.run(embeddings, progress=False, **options)

@@ -17,14 +17,15 @@ from latentprog.metrics.retrieval import check_groups_nest, finite_rows, label_c
 
 from .contrastive_loss import supervised_contrastive_loss
 from .contrastive_pca import project
+from .contrastive_start import Whitening, discriminants
 
 
 class ContrastiveProbe(BaseEstimator):
     """z = normalise(W(x − mean)), trained with Adam on the supervised contrastive loss.
 
-    W is learnt on the principal components of the training rows, with those of more than average
-    variance damped, and starts as random mixtures of the groups' means. So a step's cost follows
-    the rows' rank, a few huge features do not set the pace, and the units of `x` do not matter.
+    W is learnt on the softly whitened principal components of the training rows, and starts from
+    their linear discriminants. So a step's cost follows the rows' rank, few steps are needed, huge
+    features do not set the pace, and the units of `x` do not matter.
 
     Args:
         dim: The width of z.
@@ -50,9 +51,9 @@ class ContrastiveProbe(BaseEstimator):
         *,
         temperature: float = 0.1,
         hard_negative_weight: float = 2.0,
-        steps: int = 60,
+        steps: int = 20,
         tasks_per_batch: int = 16,
-        learning_rate: float = 0.2,
+        learning_rate: float = 0.05,
         seed: int = 0,
     ) -> None:
         self.dim = dim
@@ -101,7 +102,7 @@ class ContrastiveProbe(BaseEstimator):
             raise ValueError("A contrastive probe needs two groups, and one with several rows.")
 
         means = [x.mean(0) for x in matrices]
-        spaces = [_Whitening(x - mean) for x, mean in zip(matrices, means, strict=True)]
+        spaces = [Whitening(x - mean, group_codes) for x, mean in zip(matrices, means, strict=True)]
         rank = max(space.coordinates.shape[1] for space in spaces)
         padded = [pad(s.coordinates, (0, rank - s.coordinates.shape[1])) for s in spaces]
         weights = self._train(torch.stack(padded), group_codes, task_codes)
@@ -124,7 +125,7 @@ class ContrastiveProbe(BaseEstimator):
         batches = islice(self._batches(tasks), self.steps)
         # Callers often hold activations under no_grad or inference_mode.
         with torch.inference_mode(False), torch.enable_grad():
-            weights = self._start(x, groups).requires_grad_()
+            weights = discriminants(x, groups, self.dim, self.seed).requires_grad_()
             adam = torch.optim.Adam([weights], fused=True)
             for step, rows in enumerate(batches):
                 adam.param_groups[0]["lr"] = self.learning_rate * (1 - step / self.steps)
@@ -139,16 +140,6 @@ class ContrastiveProbe(BaseEstimator):
                 adam.step()
         return weights.detach()
 
-    def _start(
-        self, x: Float[Tensor, "probe row rank"], groups: Int[Tensor, " row"]
-    ) -> Float[Tensor, "probe dim rank"]:
-        """Random mixtures of the groups' means, scaled so that a weight is about 1."""
-        counts = groups.bincount()
-        mixtures = torch.empty(self.dim, len(counts))
-        torch.nn.init.orthogonal_(mixtures, generator=torch.Generator().manual_seed(self.seed))
-        start = (mixtures / counts.sqrt())[:, groups].to(x) @ x
-        return start * start.square().mean((1, 2), keepdim=True).clamp(min=1e-30).rsqrt()
-
     def _batches(self, tasks: Int[Tensor, " row"]) -> Iterator[Int[Tensor, " row"]]:
         """Rows of whole tasks, in batches of nearly equal size, epoch after epoch."""
         generator, count = np.random.default_rng(self.seed), int(tasks.max()) + 1
@@ -157,23 +148,3 @@ class ContrastiveProbe(BaseEstimator):
                 generator.permutation(count), -(-count // self.tasks_per_batch)
             ):
                 yield torch.isin(tasks, torch.from_numpy(batch)).nonzero()[:, 0]
-
-
-class _Whitening:
-    """Centred rows on their principal axes, largest first, with large variances damped."""
-
-    def __init__(self, rows: Float[Tensor, "row d"]) -> None:
-        is_wide = len(rows) < rows.shape[1]
-        values, vectors = torch.linalg.eigh(rows @ rows.T if is_wide else rows.T @ rows)
-        kept = values > 1e-12 * values[-1]
-        values, vectors = values[kept].flip(0), vectors[:, kept].flip(1)
-        scale = (values + values.mean()).rsqrt()
-        # Wide rows' axes are rowsᵀ · vectors / √values. Only W is ever mapped through them.
-        self._span = rows if is_wide else None
-        self._axes = vectors * (scale / values.sqrt() if is_wide else scale)
-        self.coordinates = (self._axes * values if is_wide else rows @ self._axes).float()
-
-    def undo(self, weights: Float[Tensor, "dim rank"]) -> Float[Tensor, "dim d"]:
-        """The map on the original features that equals `weights` on the coordinates."""
-        mapped: Tensor = weights[:, : self._axes.shape[1]].double() @ self._axes.T
-        return mapped if self._span is None else mapped @ self._span
