@@ -84,13 +84,13 @@ class PairAlignment:
             fixed = 2 * first[:, upper, right].T.float()
             entries = second.flatten(1).T.float().contiguous()
             step = max(1, _CHUNK_VALUES // (permutations * len(first)))
-            sums = torch.zeros(permutations * len(first), device=first.device).view(-1, len(first))
-            for i, j, weights in zip(
-                upper.split(step), right.split(step), fixed.split(step), strict=True
-            ):
-                gathered = entries.index_select(0, (moved[i] * size + moved[j]).flatten())
-                sums += torch.einsum("epk,ek->pk", gathered.view(len(i), permutations, -1), weights)
-            total += sums.sum(1).cpu().numpy()
+            chunks = zip(upper.split(step), right.split(step), fixed.split(step), strict=True)
+            sums = first.new_zeros(permutations)
+            for i, j, weights in chunks:
+                places = moved.index_select(0, j).add_(moved.index_select(0, i), alpha=size)
+                gathered = entries.index_select(0, places.T.flatten())
+                sums += gathered.view(permutations, -1) @ weights.flatten()
+            total += sums.cpu().numpy()
         return ratio(total, self._pairs)
 
 

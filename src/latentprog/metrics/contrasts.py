@@ -33,24 +33,19 @@ class Contrasts:
     @classmethod
     def of(cls, h: ArrayLike | Tensor) -> Self:
         """From activations [task, algorithm, implementation, language, d], NaN where missing."""
-        values = as_float64(h)
-        if values.ndim != 5 or values.shape[1] < 2 or values.shape[3] < 2:
+        values = h if isinstance(h, Tensor) else np.asarray(h)
+        if values.ndim != 5 or 0 in values.shape or values.shape[1] < 2 or values.shape[3] < 2:
             raise ValueError(
                 "h must be [task, algorithm, implementation, language, d], with at least two "
                 f"algorithms and two languages; got shape {tuple(values.shape)}."
             )
-        exists = values.sum(-1).isfinite()
-        if not values[~exists].isnan().all():
-            raise ValueError("Each program's vector in h must be finite, or all NaN if missing.")
-        counts = exists.sum(2)
-        means = values.nansum(2) / counts.clamp(min=1)[..., None]
-        first, second = torch.triu_indices(values.shape[1], values.shape[1], 1)
-        contrasts = (means[:, first] - means[:, second]).flatten(0, 1).transpose(0, 1)
-        present = (counts[:, first] * counts[:, second] > 0).flatten(0, 1).T.cpu().numpy()
+        # A few tasks at a time, so that the float64 copies stay in the cache.
+        parts = [_contrasts(values[start : start + 4]) for start in range(0, len(values), 4)]
+        flat = torch.cat([vectors for vectors, _ in parts], dim=1).flatten(0, 1)
+        present = torch.cat([known for _, known in parts], dim=1).cpu().numpy()
         if present.sum(0).max(initial=0) < 2:
             raise ValueError("No task in h has the same two algorithms in two languages.")
-        flat = contrasts.flatten(0, 1)
-        tasks = np.repeat(np.arange(len(values)), len(first))
+        tasks = np.repeat(np.arange(len(values)), present.shape[1] // len(values))
         return cls((flat @ flat.T).view(*present.shape, *present.shape), present, tasks)
 
     def among(self, tasks: Bool[np.ndarray, " task"]) -> Self:
@@ -100,3 +95,20 @@ class Contrasts:
             shared = np.flatnonzero(self.present[a] & self.present[b])
             pairs[tuple(shared.tolist())].append((a, b))
         return [(list(rows), members) for rows, members in pairs.items() if len(rows) >= least]
+
+
+def _contrasts(
+    h: np.ndarray | Tensor,
+) -> tuple[Float[Tensor, "language contrast d"], Bool[Tensor, "language contrast"]]:
+    """The difference for each pair of a task's algorithms, and whether both are present."""
+    values = as_float64(h)
+    exists = values.sum(-1).isfinite()
+    if not values[~exists].isnan().all():
+        raise ValueError("Each program's vector in h must be finite, or all NaN if missing.")
+    counts = exists.sum(2)
+    means = values.nansum(2) / counts.clamp(min=1)[..., None]
+    first, second = torch.triu_indices(values.shape[1], values.shape[1], 1)
+    present = counts[:, first] * counts[:, second] > 0
+    return (means[:, first] - means[:, second]).flatten(0, 1).transpose(0, 1), present.flatten(
+        0, 1
+    ).T
