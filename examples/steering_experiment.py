@@ -1,6 +1,6 @@
 """Steer the demo's agent along its correctness probe, and see what monitoring would have bought.
 
-    python -m latentprog.demo --full --out demo/
+    python -m latentprog.demo --out demo/
     python examples/steering_experiment.py demo/results steering/
 
 It needs the extra `agents` and bubblewrap. Stop it at any time: it resumes from the output folder.

@@ -213,6 +213,8 @@ def test_a_probe_must_say_where_it_reads_and_be_this_models():
         output = model.generate(PROMPT, **GREEDY)
     assert monitor.names == ("mine",)
     assert_as_recorded(model, [fitted_probe(2)], output, monitor.scores)
+    with pytest.raises(ValueError, match="an integer"):
+        lp.Monitor(model, fitted_probe(None), layer=[1, 2])
     with pytest.raises(ValueError, match="reads layer 2, not 3"):
         lp.Monitor(model, fitted_probe(2), layer=3)
     with pytest.raises(ValueError, match="another model"):

@@ -74,6 +74,11 @@ def layers_for(stream: ResidualStream, source: Any, layer: Layers) -> tuple[int,
     return stream.checked_layers(asked)
 
 
+def layer_for(stream: ResidualStream, probe: LinearProbe, layer: int | None) -> int:
+    """As `layers_for`, where there can be only one."""
+    return layers_for(stream, probe, None if layer is None else [layer])[0]
+
+
 def vectors_of(stream: ResidualStream, source: Any, what: str) -> Float[np.ndarray, "*row d"]:
     """A probe's weights, an estimator's components or an array, checked against the model."""
     if isinstance(source, BaseEstimator):

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from latentprog.interventions.directions import Constant, layers_for, vectors_of, widened
+from latentprog.interventions.directions import Constant, layer_for, vectors_of, widened
 from latentprog.probes.linear import LinearProbe
 from latentprog.recording.models import Hidden, Hook, ResidualStream
 
@@ -31,7 +31,7 @@ class Scorer:
                 raise ValueError(f"The probe {name!r} reads layer {probe.layer}, not {layer}.")
             own = vectors_of(stream, probe, name)
             names += [name] if len(own) == 1 else [f"{name}[{i}]" for i in range(len(own))]
-            layers += layers_for(stream, probe, layer)[:1] * len(own)
+            layers += [layer_for(stream, probe, layer)] * len(own)
             weights += list(own)
             intercepts += list(probe.intercept_)
         if len(set(names)) < len(names):

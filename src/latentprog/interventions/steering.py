@@ -18,7 +18,7 @@ from latentprog.agents.local_model import LocalModel
 from latentprog.horizon import HorizonResult
 from latentprog.interventions.directions import (
     Constant,
-    layers_for,
+    layer_for,
     random_basis,
     standard_step,
     stream_of,
@@ -188,7 +188,7 @@ def _steps(
     """The step of a probe that never saw the task, for each task that has such a probe."""
 
     def step_of(probe: LinearProbe) -> _Step:
-        return _Step(layers_for(stream, probe, layer)[0], standard_step(stream, probe))
+        return _Step(layer_for(stream, probe, layer), standard_step(stream, probe))
 
     if not isinstance(probes, HorizonResult):
         return dict.fromkeys(tasks, step_of(probes))

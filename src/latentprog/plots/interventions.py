@@ -25,6 +25,7 @@ def plot_early_stopping(result: "EarlyStopping") -> Figure:
             own["lost"], own["saved"], **bars, fmt="none", color=style["color"], alpha=0.3
         )
         axes.plot(own["lost"], own["saved"], label=rule, markersize=4.5, **style)
+    axes.axline((0, 0), slope=1, label="dropping runs at random", **ZERO_LINE)
     axes.set(xlabel="solved runs lost", ylabel="tokens saved")
     axes.set_title(literal(f"Stopping early on {result.name}"), fontsize=10)
     for axis in (axes.xaxis, axes.yaxis):
