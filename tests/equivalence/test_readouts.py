@@ -16,6 +16,8 @@ from latentprog.equivalence import Program, build_prompt
         ("rust", "fn solve(a: i32) -> i32 {\n  if a > 0 { 1 } else if a < 0 { 2 } else { 3§ }\n}"),
         ("rust", "fn solve(a: i32) -> i32 {\n  match a { 0 => 1, _ => { a + 1§ }, }\n}"),
         ("rust", "fn solve(a: i32) -> i32 {\n  loop { if a > 0 { return a§; } f(a); }\n}"),
+        ("rust", "fn solve(a: i32) -> i32 {\n  loop { if a > 0 { break a + 1§; } f(a); }\n}"),
+        ("rust", "fn solve() -> u8 {\n  'a: loop { if f() { break 'a 1§; } loop { break; } }\n}"),
         ("rust", "fn solve(a: i32) -> i32 {\n  return a§;\n}"),
         ("rust", "fn solve() -> Vec<u8> { vec![1]§ }\nfn log() { println!() }"),
     ],

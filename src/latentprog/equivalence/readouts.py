@@ -16,7 +16,7 @@ DEFAULT_TEMPLATE = "{source}\n\n{call} {comment} =>"
 
 _BRANCHING = {"block", "expression_statement", "if_expression", "else_clause", "match_expression"}
 _BRANCHING |= {"match_block", "match_arm", "unsafe_block"}
-_WITHOUT_VALUE = {"loop_expression", "while_expression", "for_expression", "let_declaration"}
+_WITHOUT_VALUE = {"while_expression", "for_expression", "let_declaration"}
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,13 @@ def _return_end(source: str, language: Language) -> int:
 
 
 def _tail(node: "Node") -> "Node | None":
-    """The last expression that gives a Rust block its value, looking inside `if` and `match`."""
+    """The last expression that gives a Rust block its value, inside `if`, `match` and `loop` too."""
     while node.type in _BRANCHING:
         parts = [child for child in node.named_children if "comment" not in child.type]
         if not parts or node.children[-1].type == ";":
             return None
         node = parts[-1]
+    if node.type == "loop_expression":
+        values = captured(RUST.matches("(break_expression (_expression) @value)", node), "value")
+        return max(values, key=lambda value: value.end_byte, default=None)
     return None if node.type in _WITHOUT_VALUE or node.type.endswith("_item") else node

@@ -38,6 +38,7 @@ def plot_curves(
             rows, color = _rows(result, metric, hold_out, language), series(number)["color"]
             main = _chosen_curve(rows, "model", MAIN_METHOD[metric])
             _draw_main(axes, main, label=literal(result.info.model), **series(number))
+            _name_readout(axes, main[main["chosen"]], color, number)
             for (features, method), (label, style) in _CURVES.items():
                 curve = _chosen_curve(rows, features, method or MAIN_METHOD[metric])
                 if len(curve) and (features, method) != ("model", MAIN_METHOD[metric]):
@@ -100,6 +101,19 @@ def _best(rows: pd.DataFrame, features: str) -> float | None:
     """The best score among a baseline's methods, each at its chosen readout."""
     values = rows["value"][rows["chosen"] & (rows["features"] == features)].dropna()
     return float(values.max()) if len(values) else None
+
+
+def _name_readout(axes: Axes, chosen: pd.DataFrame, color: str, number: int) -> None:
+    """Write the readout at its marker: above it for every other model, so that two fit."""
+    for depth, value, readout in chosen[["depth", "value", "readout"]].itertuples(index=False):
+        axes.annotate(
+            literal(readout),
+            (depth, value),
+            (6, -12 if number % 2 else 6),
+            textcoords="offset points",
+            color=color,
+            fontsize=8,
+        )
 
 
 def _draw_main(axes: Axes, curve: pd.DataFrame, **style: Any) -> None:
