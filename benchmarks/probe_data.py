@@ -12,19 +12,29 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS_A_STEP = 10
 
 
-def real_rows(count, cache):
-    """Layer 16 of SmolLM2-135M over the standard library's source, first tokens included."""
-    path = Path(cache) / f"real-rows-{count}.npy"
+def real_rows(count, cache, runs=None):
+    """Layer 16 of SmolLM2-135M over the start of many texts, massive first tokens included.
+
+    The texts are the standard library's source files, or the transcripts in the folder `runs`.
+    """
+    path = Path(cache) / f"real-rows-{count}{f'-{Path(runs).name}' if runs else ''}.npy"
     if not path.exists():
         recorder, pieces = lp.ActivationRecorder(MODEL, layers=[16]), []
-        for source in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-            ids = recorder.tokenizer(source.read_text("utf-8")[:4000]).input_ids[:700]
-            pieces.append(recorder.capture(ids)[16].float().numpy())
+        for text in texts(runs):
+            pieces.append(recorder.capture(recorder.tokenizer.encode(text)[:700])[16].float())
             if sum(map(len, pieces)) >= count:
                 break
         path.parent.mkdir(parents=True, exist_ok=True)
-        np.save(path, np.concatenate(pieces)[:count])
+        np.save(path, torch.cat(pieces)[:count])
     return np.load(path)
+
+
+def texts(runs):
+    if runs is None:
+        sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+        return (source.read_text("utf-8")[:4000] for source in sources)
+    loaded = lp.TrajectoryDataset.load(runs, progress=False)
+    return ("\n".join(message.content for message in run.messages[2:])[:6000] for run in loaded)
 
 
 def correlated_rows(count, width, seed=0):

@@ -90,7 +90,7 @@ def wide_problem(count=70_000):
 
 
 def real(arguments):
-    x = real_rows(70_000, arguments.cache)
+    x = real_rows(70_000, arguments.cache, arguments.runs)
     against_peers(Problem(x, planted_labels(x, TARGETS)), (6, 6, 3))
 
 
@@ -231,6 +231,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=cases)
     parser.add_argument("--cache", default=f"{tempfile.gettempdir()}/latentprog-benchmarks")
+    parser.add_argument("--runs", help="a folder of runs, whose text gives the real rows")
     parser.add_argument("--trials", type=int, default=20, help="of Adam")
     parser.add_argument("--rows", type=int, default=7_500_000, help="for the GPU case")
     parser.add_argument("--device", default="cuda", help="for the GPU case")

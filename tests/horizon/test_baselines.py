@@ -97,3 +97,12 @@ def test_the_run_shuffle_stretches_the_labels_of_another_training_task(tmp_path,
         (donor,) = (task for task, values in given.items() if values.any())
         assert donor not in (runs[number].task_id, "t3")
         np.testing.assert_array_equal(given[donor], runs[number].labels(runs[number].task_id))
+
+
+def test_a_fold_without_a_probe_gives_no_baseline_either(study):
+    store, runs = study
+    one_task = [run if run.task_id == "task0" else run.with_labels("solved", 0) for run in runs]
+    result = sweep(store, one_task, folds=3)
+    for name in ("probe", "persistence"):
+        assert np.isnan(cell(result, "pooled", 1, name).auc)
+        assert "training rows have one class" in cell(result, "pooled", 1, name).reason

@@ -118,3 +118,23 @@ def test_the_present_and_the_future_may_live_in_different_layers(tmp_path, study
     horizon = sweep(apart, runs, baselines=False).horizon("solved")
     assert (horizon.layer, horizon.matched_layer) == (1, 2)
     assert horizon.matched >= 2
+
+
+@pytest.mark.parametrize("look_ahead", [0, 1])
+def test_long_replies_before_a_change_are_not_look_ahead(tmp_path, look_ahead):
+    """A late row exists only in a long reply, so position alone wins matched pairs."""
+    generator = np.random.default_rng(0)
+    store, runs = lp.ActivationStore.create(tmp_path / "store"), []
+    for number in range(240):
+        solved_at = generator.geometric(0.25)
+        is_fix = np.arange(6) + 1 == solved_at
+        steps = np.repeat(np.arange(6), generator.integers(2, 5, 6) + 5 * is_fix)
+        rows = generator.normal(size=(len(steps), 3))
+        rows[:, 0] += np.arange(len(steps)) - np.searchsorted(steps, steps)
+        rows[:, 1] += 2 * look_ahead * is_fix[steps]
+        store.add(f"r{number}", {1: rows}, steps=steps)
+        labels = {"solved": np.arange(6) >= solved_at}
+        runs.append(lp.Trajectory.from_labels(f"r{number}", task_id=number // 6, labels=labels))
+    result = sweep(store, runs, k_max=2, folds=3, baselines=False)
+    assert cell(result, "matched", 1).auc_low > 0.6
+    assert result.horizon("solved").matched == look_ahead

@@ -1,7 +1,6 @@
 """The baselines: what scores as well as a probe without any look-ahead."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 
 import numpy as np
 from jaxtyping import Int
@@ -25,6 +24,7 @@ BASELINES = (
     "prompt only (text)",
     "last output",
 )
+POSITION_L2 = 1e-3  # thirty features need no search
 FORECASTS = ("persistence", "current state")
 """These carry the present forward, so they are no baseline at k=0."""
 
@@ -38,7 +38,6 @@ class Baselines:
         fits: Mapping[int, Fit],
         texts: Sequence[Documents],
     ) -> None:
-        prompts, outputs = texts
         self._trainer, self._fits = trainer, fits
         self._store, self._timeline = trainer.study.store, trainer.study.timeline
         self._layers = choose_layers(trainer.targets, fits)
@@ -52,8 +51,8 @@ class Baselines:
             self._current_state,
             self._position,
             self._first_row,
-            partial(self._text, prompts),
-            partial(self._text, outputs),
+            lambda grades: self._text(grades, texts[0]),
+            lambda grades: self._text(grades, texts[1]),
         )
         self._fillers: dict[str, Callable[[Grades], None]] = dict(
             zip(BASELINES, fillers, strict=True)
@@ -84,7 +83,7 @@ class Baselines:
     def _control(self, grades: Grades, signs: TrainingSigns) -> None:
         for layer, targets in self._by_layer(self._all):
             rows = features.activations(self._store, self._timeline, layer)
-            fit = self._trainer.fit_control(rows, targets, signs, self._probes.l2[targets])
+            fit = self._trainer.fit_with_l2(rows, targets, signs, self._probes.l2[targets])
             self._trainer.grade(grades, rows, targets, fit)
 
     def _persistence(self, grades: Grades) -> None:
@@ -106,13 +105,17 @@ class Baselines:
             self._trainer.grade(grades, rows, targets, self._fits[layer][now[targets]])
 
     def _position(self, grades: Grades) -> None:
-        self._learn(grades, features.positions(self._timeline, self._trainer.train), self._all)
+        trainer = self._trainer
+        splines = features.positions(self._timeline, trainer.train)
+        l2 = np.full(len(self._all), POSITION_L2)
+        fit = trainer.fit_with_l2(splines, self._all, signs_from(trainer.signs), l2)
+        trainer.grade(grades, splines, self._all, fit)
 
     def _first_row(self, grades: Grades) -> None:
         for layer, targets in self._by_layer(self._all):
             self._learn(grades, features.first_rows(self._store, self._timeline, layer), targets)
 
-    def _text(self, documents: Documents, grades: Grades) -> None:
+    def _text(self, grades: Grades, documents: Documents) -> None:
         if tf_idf := documents.tf_idf(self._timeline, self._trainer.train):
             self._learn(grades, tf_idf, self._all)
 

@@ -77,15 +77,15 @@ def first_rows(store: ActivationStore, timeline: Timeline, layer: int) -> Featur
 
 
 def positions(timeline: Timeline, training: Part) -> Features:
-    """Cubic splines of each row's step, and of its number among its run's rows."""
+    """Cubic splines of each row's step, and of its number among its run's and its step's rows."""
     rows_before = np.append(0, np.cumsum(timeline.n_rows))[timeline.first_step]
 
-    def coordinates(part: Part) -> Int[np.ndarray, "row 2"]:
-        run = timeline.run[part.step_of_row]
-        row_number = np.arange(len(run)) - np.searchsorted(run, run)
-        return np.column_stack([timeline.t[part.step_of_row], row_number])
+    def coordinates(part: Part) -> Int[np.ndarray, "row 3"]:
+        step = part.step_of_row
+        numbers = (np.arange(len(step)) - np.searchsorted(g, g) for g in (timeline.run[step], step))
+        return np.column_stack([timeline.t[step], *numbers])
 
-    limits = (timeline.lengths.max(), np.diff(rows_before).max())
+    limits = (timeline.lengths.max(), np.diff(rows_before).max(), timeline.n_rows.max())
     tables = [_splines(*axis) for axis in zip(coordinates(training).T, limits, strict=True)]
 
     def look_up(rows: np.ndarray) -> torch.Tensor:

@@ -73,14 +73,14 @@ class FoldTrainer:
 
         return self._fit(features, targets, signs_from(self.signs), options, memory_gb)
 
-    def fit_control(
+    def fit_with_l2(
         self,
         features: Features,
         targets: Int[np.ndarray, " target"],
         signs: TrainingSigns,
         l2: Float[np.ndarray, " target"],
     ) -> Fit:
-        """The same probes on other training labels, with the real probes' l2."""
+        """Probes on any training labels, each with a given l2."""
         path = np.nan_to_num(l2, nan=self.study.settings.l2[0])[None]
         return self._fit(
             features, targets, signs, lambda batch: {"path": path[:, batch]}, self._memory_gb()

@@ -48,7 +48,9 @@ def run_study(study: Study, folder: PathLike | None, progress: bool) -> HorizonR
             _name(*job), lambda: Baselines(trainer(fold), outcomes[fold].fits, texts).grades(name)
         )
 
-    jobs = {_name(f, name): (f, name) for f in folds for name in BASELINES if settings.baselines}
+    # The matched horizon must beat position, so that one is fitted even without the others.
+    names = BASELINES if settings.baselines else ("position",) * settings.matched
+    jobs = {_name(fold, name): (fold, name) for fold in folds for name in names}
     graded = map_jobs(baseline, jobs, description="Fitting baselines", progress=progress)
     for key, (fold, name) in jobs.items():
         outcomes[fold].baselines[name] = graded[key]

@@ -26,7 +26,7 @@ def summarize(result: "HorizonResult") -> str:
         lines += ["", *_property_lines(result, name)]
     notes = (
         f"Horizons are in steps, up to k_max={settings.k_max}; ≥ marks a lower bound. Labels that "
-        "persist and easy tasks lengthen the pooled horizon, but not the matched one. Intervals "
+        "persist and easy tasks lengthen the pooled horizon, but not the matched one, which must also beat position. Intervals "
         f"are 95%, over test tasks. Underpowered: under {UNDERPOWERED_TASKS} tasks hold a class."
     )
     if source.n_runs == source.n_tasks:
@@ -44,13 +44,9 @@ def _property_lines(result: "HorizonResult", name: str) -> list[str]:
     horizon = result.horizon(name)
     now = table[table["analysis"] == "current"]
     probe = now[now["predictor"] == PROBE].iloc[0]
-    lines = [f"{name} (layer {horizon.layer})", _line("now", _auc(probe))]
-    baselines = now[now["predictor"].isin(BASELINES)].dropna(subset="auc")
-    if len(baselines):
-        best = baselines.iloc[baselines["auc"].argmax()]
-        lead = f"lead {best['lead']:+.2f}{_interval(best, 'lead', '+')}"
-        lines.append(_line("best baseline", f"{best['predictor']}, AUC {best['auc']:.2f}; {lead}"))
-    ahead = table[(table["predictor"] == PROBE) & (table["k"] == 1)].set_index("analysis")
+    lines = [f"{name} (layer {horizon.layer})", _line("now", _auc(probe)), *_best_baseline(now)]
+    next_step = table[table["k"] == 1].set_index("analysis")
+    ahead = next_step[next_step["predictor"] == PROBE]
     for analysis, steps, is_bound in (
         ("pooled", horizon.pooled, horizon.pooled_is_lower_bound),
         ("matched", horizon.matched, horizon.matched_is_lower_bound),
@@ -59,7 +55,17 @@ def _property_lines(result: "HorizonResult", name: str) -> list[str]:
             first = _auc(ahead.loc[analysis])
             text = first if steps is None else f"{'≥ ' * is_bound}{steps}; at k=1, {first}"
             lines.append(_line(f"{analysis} horizon", text))
+            lines += _best_baseline(next_step.loc[[analysis]])
     return lines
+
+
+def _best_baseline(rows: pd.DataFrame) -> list[str]:
+    baselines = rows[rows["predictor"].isin(BASELINES)].dropna(subset="auc")
+    if baselines.empty:
+        return []
+    best = baselines.iloc[baselines["auc"].argmax()]
+    lead = f"lead {best['lead']:+.2f}{_interval(best, 'lead', '+')}"
+    return [_line("", f"best baseline: {best['predictor']}, AUC {best['auc']:.2f}; {lead}")]
 
 
 def _line(label: str, text: str) -> str:

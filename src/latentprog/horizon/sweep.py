@@ -34,7 +34,7 @@ class HorizonSweep:
         solver: "ridge" screens in one pass a layer.
         max_iter: The most passes over the rows for each `l2`.
         matched: Whether to measure the matched horizon.
-        baselines: Whether to fit the baselines.
+        baselines: Whether to fit the baselines. The matched horizon always needs position's.
         at_risk: For a property, the label whose end the matched probes predict. The default is
             its usual value at e0.
         resamples: Of test tasks, for the intervals.

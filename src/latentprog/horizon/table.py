@@ -103,7 +103,14 @@ class Tables:
 
     def _baseline_rows(self, name: str, grades: Grades) -> pd.DataFrame:
         is_absent = not grades["is_graded"].any()
-        reason = "its input is absent" if is_absent else "its training rows have one class, or none"
+        reason = "its input is absent" if is_absent else "the training rows have one class, or none"
+        # A fold without a probe is left out of the probe's mean, and so of the baseline's.
+        has_probe = self._probe["is_graded"]
+        grades = grades | {
+            "auc": np.where(has_probe[..., None], grades["auc"], np.nan),
+            "counts": grades["counts"] * has_probe[..., None],
+            "is_graded": grades["is_graded"] & has_probe,
+        }
         rows = self._rows(name, grades, f"not available: {reason}")
         lead = self._columns("lead", self._probe["auc"] - grades["auc"], grades, lowest=-1)
         rows = rows.assign(**lead)
@@ -113,7 +120,7 @@ class Tables:
         rows, tasks, positive, negative = grades["counts"].sum(axis=0).T
         columns = self._columns("auc", grades["auc"], grades)
         reasons = {
-            reason_if_ungraded: ~grades["is_graded"].any(axis=0),
+            reason_if_ungraded: np.isnan(columns["auc"]) & ~grades["is_graded"].all(axis=0),
             NO_PAIRS: self._is_matched & (rows == 0),
             "no test row has a known label": rows == 0,
             "the test rows have one class": np.isnan(columns["auc"]),

@@ -14,7 +14,7 @@ from torch.linalg import vecdot
 HISTORY = 20
 SUFFICIENT_DECREASE = 1e-4
 BACKTRACK = 0.25
-MAX_CAUTION = 12
+MAX_CAUTION = 8
 LAST_STEP = 100  # in units of `tol`
 ROUNDING = 3e-7  # the relative error of an objective that is summed in float32
 
@@ -50,6 +50,11 @@ class Objective(Protocol):
     ) -> Float[Tensor, "problem parameter"]:
         """Multiply by an approximate inverse of the Hessian at `point`."""
 
+    def hidden_gap(
+        self, point: Point, direction: Float[Tensor, "problem parameter"], /
+    ) -> Float[Tensor, " problem"]:
+        """How much more than it promises may lie along the next step's direction."""
+
 
 Pair = tuple[Tensor, Tensor, Tensor]
 """A step, the change in gradient over it, and the inverse of their product."""
@@ -80,7 +85,8 @@ def minimize(
         direction = -_two_loop(here.gradient, history, precondition, damping)
         promised = -vecdot(here.gradient, direction) / 2
         caution = min(1 + iteration**2 / 4, MAX_CAUTION)
-        done = (promised * caution < tol * damping) & (progress < LAST_STEP * tol)
+        gap = promised * caution / damping + objective.hidden_gap(here, direction)
+        done = (gap < tol) & (progress < LAST_STEP * tol)
         converged[active], iterations[active] = done, iteration
         point[active] = here
         if iteration == max_iter or done.all():

@@ -17,6 +17,8 @@ SHARED_SCALE_RANGE = 10
 MIN_UNEXPLAINED_VARIANCE = 0.1
 MIN_CURVATURE = 1e-12
 SCORE_STD_ROWS = 16_384
+MASSIVE_SIZE = 10  # times the median row's squared norm
+MAX_MASSIVE_ROWS = 512
 
 
 class LogisticObjective:
@@ -52,6 +54,11 @@ class LogisticObjective:
         stride = -(-len(sample) // SCORE_STD_ROWS)
         self._spread = sample[::stride] / usage[::stride].sum().sqrt()
         self._spectrum = Spectrum(sample.div_(shared), rank)
+        sizes = torch.linalg.vector_norm(sample, dim=1).square() / usage
+        largest = sizes.topk(min(MAX_MASSIVE_ROWS, len(sizes)))
+        massive = largest.indices[largest.values > MASSIVE_SIZE * sizes.median()]
+        self._massive = pad(sample[massive] / usage[massive, None].sqrt(), (0, 1), value=1)
+        self._massive_usage = usage[massive]
 
     def discriminant(self, l2: Float[Tensor, " target"]) -> Float[Tensor, "target parameter"]:
         """Ridge regression, scaled to logits: the optimum, if each class's rows were Gaussian."""
@@ -95,11 +102,13 @@ class LogisticObjective:
         mean, scale, total = self._mean[targets], self._scale[targets], self._total[targets]
         coef = parameters[:, :-1] * scale
         bias = (parameters[:, -1] - vecdot(coef, mean))[:, None]
+        # MKL multiplies a few rows several times slower than it does one row, or sixteen.
+        padded = pad(coef, (0, 0, 0, max(16 - len(coef), 0))) if len(coef) > 1 else coef
         gradient = torch.zeros_like(coef)
         sums = torch.zeros(3, len(targets), dtype=torch.float64, device=coef.device)
         for place, block in self._rows.blocks():
             against = self._signs[:, place].index_select(0, targets).neg_().float()
-            margin = torch.addmm(bias, coef, block.T).mul_(against)
+            margin = (padded @ block.T)[: len(coef)].add_(bias).mul_(against)
             error = margin.sigmoid()
             residual = against.mul_(self._weights[place]) * error
             weights = against.abs_()
@@ -125,6 +134,19 @@ class LogisticObjective:
         diagonal = curvature * self._spectrum.eigenvalues + self._l2[targets, None]
         weights = self._spectrum.rotate_back(self._spectrum.rotate(vectors[:, :-1]) / diagonal)
         return torch.cat([weights, vectors[:, -1:] / curvature], dim=1)
+
+    def hidden_gap(
+        self, point: Point, direction: Float[Tensor, "target parameter"]
+    ) -> Float[Tensor, " target"]:
+        """What may still be gained on massive rows, beyond what a quadratic model promises.
+
+        Once the probe is sure of such rows, their loss is a flat exponential tail that the
+        preconditioner takes for a steep bowl. So the gain is estimated with their own curvature.
+        """
+        p = (point.parameters @ self._massive.T).sigmoid()
+        slope = point.curvature[:, None] * (direction @ self._massive.T).abs()
+        curvature = (p * (1 - p)).clamp(min=slope + MIN_CURVATURE)
+        return (slope.square() / (2 * curvature)) @ self._massive_usage
 
     def in_row_units(
         self, parameters: Float[Tensor, "target parameter"]

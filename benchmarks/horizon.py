@@ -1,0 +1,170 @@
+"""HorizonSweep as a whole: what its controls cost, how it scales, and how often it is wrong.
+
+python benchmarks/horizon.py controls | scale | null
+"""
+
+import argparse
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import torch
+from probe_data import correlated_rows
+from scipy.stats import norm
+from timing import print_machine, timed
+
+import latentprog as lp
+from latentprog.horizon import fold
+from latentprog.trajectories import Message
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.horizon import planted
+
+STEPS, ROWS_A_STEP, ROLLOUTS = 50, 20, 5
+
+
+def simulated_study(path, n_runs, width, layers, properties):
+    """Runs of 50 steps and 1,000 bfloat16 rows, with text. Rows encode each label weakly."""
+    generator = np.random.default_rng(0)
+    noise = torch.from_numpy(correlated_rows(8000, width))
+    directions = noise[:properties] - noise.mean(0)
+    store, runs = lp.ActivationStore.create(path), []
+    steps = np.repeat(np.arange(STEPS), ROWS_A_STEP)
+
+    def text(words):
+        return " ".join(f"w{word}" for word in generator.zipf(1.3, words))
+
+    for number in range(n_runs):
+        if number % ROLLOUTS == 0:
+            prompt = text(400)
+        labels = np.arange(STEPS)[:, None] >= generator.geometric(0.02, properties)
+        signal = torch.from_numpy(labels[steps]).float() @ directions * (0.8 / width**0.5)
+
+        def rows():
+            picks = torch.from_numpy(generator.integers(len(noise), size=(4, len(steps))))
+            return (noise[picks].sum(0) / 2 + signal).bfloat16()  # noqa: B023
+
+        store.add(f"run{number}", {layer: rows() for layer in range(layers)}, steps=steps)
+        turns = [[Message("assistant", "edit"), Message("tool", text(100))] for _ in range(STEPS)]
+        runs.append(
+            lp.Trajectory(
+                f"run{number}",
+                task_id=f"task{number // ROLLOUTS}",
+                messages=[Message("user", prompt), *(m for turn in turns for m in turn)],
+                labels={f"p{p}": labels[:, p] for p in range(properties)},
+            )
+        )
+    return store, lp.TrajectoryDataset(runs)
+
+
+def timed_sweep(store, runs, **options):
+    """The seconds in all, and those of them that the solver spent on training rows."""
+    fit_probes, fitting = fold.fit_probes, 0.0
+
+    def timed_fit(*arguments, validate=None, **keywords):
+        nonlocal fitting
+
+        def timed_validate(fit):
+            nonlocal fitting
+            seconds, scores = timed(lambda: validate(fit))
+            fitting -= seconds
+            return scores
+
+        start = time.perf_counter()
+        fit = fit_probes(*arguments, validate=validate and timed_validate, **keywords)
+        fitting += time.perf_counter() - start
+        return fit
+
+    fold.fit_probes = timed_fit
+    try:
+        total, _ = timed(lambda: lp.HorizonSweep(**options).run(store, runs, progress=False))
+    finally:
+        fold.fit_probes = fit_probes
+    return total, fitting
+
+
+def controls(folder, arguments):
+    study = simulated_study(folder / "store", 100, 576, layers=5, properties=4)
+    options = {"k_max": arguments.k_max}
+    pooled, fitting = timed_sweep(*study, matched=False, baselines=False, resamples=1, **options)
+    total, all_fitting = timed_sweep(*study, **options)
+    print(f"100,000 × 576 × 5 layers, 4 properties, {options}")
+    print(f"  pooled probes alone: {pooled:.1f} s, of which fitting {fitting:.1f} s")
+    print(f"  the default sweep: {total:.1f} s, of which fitting {all_fitting:.1f} s")
+    print(f"  what the defaults add is {(total - pooled) / pooled:.2f}× the pooled probes")
+
+
+def sweep_from_disk(folder, k_max):
+    store, runs = (
+        lp.ActivationStore.open(folder / "store"),
+        lp.TrajectoryDataset.load(folder / "runs.jsonl", progress=False),
+    )
+    total, fitting = timed_sweep(store, runs, k_max=k_max)
+    return total, fitting, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+def scale(folder, arguments):
+    seconds = []
+    for n_runs in arguments.runs:
+        study = folder / f"{n_runs}-runs"
+        if not (study / "runs.jsonl").exists():
+            simulated_study(study / "store", n_runs, 2048, 1, 1)[1].save(study / "runs.jsonl")
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:  # for its own peak memory
+            total, fitting, peak = process.submit(sweep_from_disk, study, arguments.k_max).result()
+        seconds.append(total)
+        print(f"{n_runs * 1000:,} × 2,048, k_max={arguments.k_max}: {total:.1f} s", end=" ")
+        print(f"({total / seconds[0]:.1f}×), of which fitting {fitting:.1f} s; peak {peak:.2f} GB")
+
+
+def null(folder, arguments):
+    """No look-ahead is planted, so every matched AUC at k ≥ 1 is truly 0.5."""
+    found = {None: [], 5: []}
+    for seed in range(arguments.seeds):
+        with tempfile.TemporaryDirectory(dir=folder) as path:
+            size = {"tasks": 60, "rollouts": 4, "steps": 10, "rows": 2}
+            study = planted.planted_study(Path(path) / "store", seed=seed, **size)
+            for folds, outcomes in found.items():
+                result = planted.sweep(
+                    *study, 2, folds=folds, baselines=False, layers=[2], seed=seed
+                )
+                # At k=0, matched rows differ only in a feature that is shifted by 1.5 deviations.
+                truths = [norm.cdf(result_shift(result)), 0.5, 0.5]
+                cells = [planted.cell(result, "matched", k) for k in range(3)]
+                covered = [
+                    np.nan if np.isnan(cell.auc_low) else cell.auc_low <= truth <= cell.auc_high
+                    for cell, truth in zip(cells, truths, strict=True)
+                ]
+                horizon = result.horizon("solved")
+                outcomes.append([bool(horizon.matched), horizon.pooled == 2, *covered])
+    for folds, outcomes in found.items():
+        false_alarm, pooled, *coverage = np.nanmean(np.array(outcomes, dtype=float), axis=0)
+        print(f"{arguments.seeds} seeds, {folds=}: matched horizon above 0 in {false_alarm:.1%},")
+        print(
+            f"  pooled horizon at k_max in {pooled:.1%}; coverage at k=0, 1, 2:",
+            np.round(coverage, 3),
+        )
+
+
+def result_shift(result):
+    """The z-score whose normal CDF is the true matched AUC of the result's k=0 probes."""
+    coef = [result.probe("solved", matched=True, fold=i).coef_[0] for i in range(len(result.split))]
+    return np.mean([1.5 * w[0] / np.linalg.norm(w) / np.sqrt(2) for w in coef])
+
+
+if __name__ == "__main__":
+    cases = {case.__name__: case for case in (controls, scale, null)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=cases)
+    parser.add_argument("--folder", type=Path, help="keep the stores of `scale` here (9 GB)")
+    parser.add_argument("--k-max", type=int, default=15)
+    parser.add_argument("--runs", type=int, nargs="+", default=[200, 2000], help="for `scale`")
+    parser.add_argument("--seeds", type=int, default=200, help="for `null`")
+    arguments = parser.parse_args()
+    print_machine()
+    with tempfile.TemporaryDirectory() as scratch:
+        cases[arguments.case](arguments.folder or Path(scratch), arguments)
