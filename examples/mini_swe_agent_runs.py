@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="the runs, in any layout of subfolders")
     parser.add_argument("outcomes", type=Path, help="a CSV file or a SWE-bench report")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--layers", type=int, nargs="+", help="by default five, evenly spaced")
     parser.add_argument("--max-tokens", type=int, default=3000, help="of each run, with its prompt")
     parser.add_argument("--out", type=Path, default=Path("mini-swe-agent-report"))
     options = parser.parse_args()
@@ -32,7 +33,7 @@ def main() -> None:
     )
     print(scope)
 
-    recorder = lp.ActivationRecorder(options.model)
+    recorder = lp.ActivationRecorder(options.model, layers=options.layers)
     store = recorder.record(
         runs, options.out / "activations", max_tokens=options.max_tokens, too_long="truncate"
     )

@@ -57,7 +57,7 @@ class Grader:
         """Grades with no cell filled in."""
         cells, samples = len(self._cells), len(self._draws)
         sampled = ("auc", "brier", "ece") if calibration else ("auc",)
-        grades = {name: np.full((cells, samples), np.nan, np.float32) for name in sampled}
+        grades: Grades = {name: np.full((cells, samples), np.nan, np.float32) for name in sampled}
         # What the cell weighs against the same cell of other folds.
         grades["weight"] = np.ones((cells, samples), np.float32)
         grades["counts"] = np.zeros((cells, 4), np.int64)  # rows, tasks, with a 1, with a 0

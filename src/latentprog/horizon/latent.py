@@ -66,7 +66,7 @@ def latent_trajectory(
     means = np.add.reduceat(rows, starts) / (ends - starts)[:, None]
     if method == "umap":
         with needs_extra("umap"):
-            from umap import UMAP
+            from umap.umap_ import UMAP
         neighbours = min(15, len(means) - 1)
         projector = UMAP(n_neighbors=neighbours, init="pca", random_state=seed, n_jobs=1)
     else:

@@ -27,7 +27,7 @@ def save_result(result: HorizonResult, folder: PathLike) -> None:
         "examples": [asdict(run) for run in result.examples],
         "at_risk": [probes.at_risk for probes in result.fold_probes],
     }
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name in TABLES:
         header[name], columns = pack_frame(name, getattr(result, name))
         arrays |= columns

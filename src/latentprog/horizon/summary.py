@@ -26,8 +26,9 @@ def summarize(result: "HorizonResult") -> str:
         lines += ["", *_property_lines(result, name)]
     notes = (
         f"Horizons are in steps, up to k_max={settings.k_max}; ≥ marks a lower bound. Labels that "
-        "persist and easy tasks lengthen the pooled horizon, but not the matched one, which must also beat position. Intervals "
-        f"are 95%, over test tasks. Underpowered: under {UNDERPOWERED_TASKS} tasks hold a class."
+        "persist and easy tasks lengthen the pooled horizon. The matched one compares rollouts of "
+        "a task at the same step, and must also beat position. Intervals are 95%, over test "
+        f"tasks. Underpowered: under {UNDERPOWERED_TASKS} tasks hold a class."
     )
     if source.n_runs == source.n_tasks:
         notes += (

@@ -136,7 +136,7 @@ class Tables:
             positive_tasks=positive,
             negative_tasks=negative,
             underpowered=np.minimum(positive, negative) < UNDERPOWERED_TASKS,
-            converged=grades["converged"].all(axis=0),
+            converged=np.asarray(grades["converged"].all(axis=0)),
             reason=np.select(list(reasons.values()), list(reasons), default=""),
         )
 

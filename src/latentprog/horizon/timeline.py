@@ -70,7 +70,7 @@ class Timeline:
 
     def final_label(self, name: str) -> Float[np.ndarray, " step"]:
         """For each step, the label of its run's last step."""
-        return self.labels[name][np.arange(len(self.t)) + self.steps_left]
+        return np.asarray(self.labels[name][np.arange(len(self.t)) + self.steps_left])
 
     def labels_of_other_tasks(self, part: Part, generator: np.random.Generator) -> Labels:
         """Give each run of `part` the labels of one from another task, stretched to its length."""

@@ -59,7 +59,8 @@ def transfer(
         raise ValueError(f"The runs have none of the properties {source.settings.properties}.")
     _check_comparable(source, store, names)
     settings = source.settings
-    options = {"l2": settings.l2, "solver": settings.solver, "seed": settings.seed} | sweep_options
+    inherited = {name: getattr(settings, name) for name in ("l2", "solver", "seed")}
+    options = inherited | sweep_options
     sweep = HorizonSweep(
         0, properties=names, timing=settings.timing, matched=False, baselines=False, **options
     )

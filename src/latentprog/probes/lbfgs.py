@@ -115,7 +115,8 @@ def minimize(
 def _damping(pair: Pair, precondition: Callable[[Tensor], Tensor]) -> Float[Tensor, " problem"]:
     """How much to shrink the preconditioner where the last step found more curvature than it."""
     _, change, inverse = pair
-    return 1 / (inverse[:, 0] * vecdot(change, precondition(change))).nan_to_num(1).clamp(1, 1e3)
+    overshoot: Tensor = inverse[:, 0] * vecdot(change, precondition(change))
+    return overshoot.nan_to_num(1).clamp(1, 1e3).reciprocal()
 
 
 def _two_loop(

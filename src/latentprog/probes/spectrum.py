@@ -17,6 +17,7 @@ class Spectrum:
     def __init__(self, sample: Float[Tensor, "sample d"], rank: int) -> None:
         count, width = sample.shape
         self._complete = rank >= width
+        self._vectors: Tensor
         if self._complete:
             values, self._vectors = torch.linalg.eigh(_lower_gram(sample))
         else:
