@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("results", type=Path, help="the folder of the demo's saved sweep")
     parser.add_argument("out", type=Path, help="a folder for the runs, the result and the figures")
-    parser.add_argument("--strengths", type=float, nargs="+", default=[-16, -4, 4, 16])
+    parser.add_argument("--strengths", type=float, nargs="+", default=[-16, 16])
     parser.add_argument("--rollouts", type=int, default=1)
     parser.add_argument("--steps", type=int, default=2)
     options = parser.parse_args()
