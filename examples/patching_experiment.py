@@ -1,7 +1,7 @@
 """Patch and ablate the algorithm subspace across languages, on the built-in corpus.
 
     python -m latentprog.demo equivalence --out demo/
-    python examples/patching_experiment.py demo/equivalence-*/embeddings patching/
+    python examples/patching_experiment.py demo/equivalence-*-Instruct/embeddings patching/
 
 It needs the extra `parsers`. Stop it at any time: it resumes from the output folder.
 """
