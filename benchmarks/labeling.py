@@ -56,7 +56,9 @@ def main():
         run = lp.Trajectory("run", task_id="big", versions=snapshots.versions, n_steps=n)
 
         def label():
-            return lp.label_runs([run], [task], cache=folder / "cache", workers=1, progress=False)
+            return lp.labeling.label_runs(
+                [run], [task], cache=folder / "cache", workers=1, progress=False
+            )
 
         cold, labelled = timed(label)
         assert all(version.tests and version.well_formed for version in labelled[0].versions)

@@ -72,7 +72,7 @@ def main():
             deciding_tests=["toolz/tests/test_itertoolz.py"],
             env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         )
-        runs = lp.label_runs(replay_runs(runs, [task]), [task])
+        runs = lp.labeling.label_runs(replay_runs(runs, [task]), [task])
 
     e0 = runs[0].versions[0].tests
     print(f"At e0, {len(e0.passed)} tests pass and {len(e0.failed)} fail.")

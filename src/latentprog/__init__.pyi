@@ -20,7 +20,6 @@ from .interventions import ablate as ablate
 from .interventions import patch as patch
 from .interventions import steer as steer
 from .labeling import Task as Task
-from .labeling import label_runs as label_runs
 from .probes import ContrastivePCA as ContrastivePCA
 from .probes import ContrastiveProbe as ContrastiveProbe
 from .probes import LinearProbe as LinearProbe

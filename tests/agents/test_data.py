@@ -74,7 +74,7 @@ def test_the_labels_agree_with_what_the_agent_was_shown(runs):
 
 def test_the_labels_come_out_the_same_again(runs):
     some = runs[::45]
-    again = lp.label_runs(some, lp.data.repair_tasks(), progress=False)
+    again = lp.labeling.label_runs(some, lp.data.repair_tasks(), progress=False)
     assert [run.versions for run in again] == [run.versions for run in some]
 
 

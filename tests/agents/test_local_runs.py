@@ -37,7 +37,7 @@ def test_a_rewrite_is_tested_shown_and_labelled(tmp_path):
     assert runs["last/0"].steps[0].output == "All tests pass. Try a different way."
     assert runs["first/0"].steps[0].output == "Failed: NameError. Try a different way."
     assert "+    return items[-1]  # it's $HOME\n" in runs["last/0"].versions[1].patch
-    runs = lp.label_runs(runs, TASKS, progress=False)
+    runs = lp.labeling.label_runs(runs, TASKS, progress=False)
     assert runs["last/0"].edit_steps == (0,)
     assert runs["last/0"].labels("full_correctness").tolist() == [0, 1]
     assert runs["first/0"].labels("regression").tolist() == [0, 1]

@@ -89,7 +89,7 @@ def test_each_steps_edits_become_a_version_unseen(server, tmp_path):
     ]
     runs = generate_runs(server.model(), TASKS[:1], tmp_path, n_rollouts=2, progress=False)
     assert [run.id for run in runs] == ["last/0", "last/1"]
-    for run in lp.label_runs(runs, TASKS, progress=False):
+    for run in lp.labeling.label_runs(runs, TASKS, progress=False):
         assert (run.exit_status, run.edit_steps, run.tokens) == ("Submitted", (1, 2, 3), None)
         assert "+scratch" in run.versions[1].patch
         assert run.versions[2].patch == ""

@@ -122,7 +122,7 @@ def test_a_bubblewrap_that_cannot_start_is_reported(monkeypatch, tmp_path):
 def test_importing_prints_nothing_and_a_task_needs_no_extra():
     code = (
         "import sys, latentprog as lp; lp.Task; assert 'minisweagent' not in sys.modules; "
-        "lp.label_runs"
+        "lp.labeling.label_runs"
     )
     env = {name: value for name, value in os.environ.items() if name != "MSWEA_SILENT_STARTUP"}
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, env=env)

@@ -19,6 +19,12 @@ from latentprog.probes.solver import Fit
 PROBE = "probe"
 BY_LAYER = "probe by layer"
 UNDERPOWERED_TASKS = 20
+COLUMNS = [
+    *("property", "analysis", "k", "predictor", "layer"),
+    *(name + end for name in ("auc", "lead", "brier", "ece") for end in ("", "_low", "_high")),
+    *("l2", "validation_auc", "rows", "tasks", "positive_tasks", "negative_tasks"),
+    *("underpowered", "converged", "reason"),
+]
 NO_PAIRS = (
     "no matched pair: no two test rollouts of one task are both at risk at the same step and "
     "then differ"
@@ -59,8 +65,7 @@ class Tables:
         for name in folds[0].baselines:
             frames.append(self._baseline_rows(name, _stack([f.baselines[name] for f in folds])))
         table = pd.concat(frames, ignore_index=True).astype({"layer": "Int64"})
-        first = ["property", "analysis", "k", "predictor", "layer", "auc", "auc_low", "auc_high"]
-        return table[[*first, *table.columns.drop([*first, "reason"]), "reason"]]
+        return table.reindex(columns=COLUMNS)
 
     def reliability(self) -> pd.DataFrame:
         """For each probability bin of the chosen probes, what they said and what happened."""

@@ -11,12 +11,12 @@ from typing import Any, Literal, get_args
 import numpy as np
 from jaxtyping import Int
 
-from latentprog.recording.prefixes import Context, common_length
+from latentprog.recording.prefixes import Context
 from latentprog.recording.run_files import Rendering, RunInfo, content_hash
 from latentprog.recording.templates import TemplateRendering, locate
 from latentprog.recording.tokenizing import NOTHING, Codec, Tokenized
 from latentprog.trajectories import Message, RecordedTokens, Trajectory
-from latentprog.trajectories.tokens import vocabulary_hash
+from latentprog.trajectories.tokens import common_prefix_length, vocabulary_hash
 from latentprog.trajectories.trajectory import Contents
 
 TokenSource = Literal["auto", "recorded", "template"]
@@ -134,7 +134,7 @@ class Planner:
                 tokens = tokens[_is_visible(replies, step, reply)[tokens]]
             picked = tokens[-n_counted % rule.stride :: rule.stride]
             n_counted += len(tokens)
-            kept = common_length(previous, ids)
+            kept = common_prefix_length(previous, ids)
             steps.append(_PlannedStep(kept, ids[kept:].copy(), picked + len(prompt)))
             if len(picked):
                 cuts = [0, *reply.offsets[picked[1:], 0], len(reply.text)]

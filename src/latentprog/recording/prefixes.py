@@ -15,6 +15,7 @@ import torch
 from jaxtyping import Float, Int
 
 from latentprog.recording.forward import Forward
+from latentprog.trajectories.tokens import common_prefix_length
 
 # A pass of its own costs as much as computing this many tokens again.
 FEWEST_TOKENS_TO_SHARE = 16
@@ -56,7 +57,7 @@ def read_contexts(
     order = sorted(range(len(contexts)), key=lambda index: contexts[index].ids.tobytes())
     ids = [contexts[index].ids for index in order]
     positions = [contexts[index].positions for index in order]
-    shared = [common_length(a, b) for a, b in pairwise(ids)]
+    shared = [common_prefix_length(a, b) for a, b in pairwise(ids)]
     parts: list[list[torch.Tensor]] = [[] for _ in order]
     pending = [_Branch(0, len(order))]
     while pending:
@@ -81,13 +82,6 @@ def read_contexts(
         # The largest branch goes last and inherits the cache, so few copies are alive at once.
         children = sorted(pairwise([*forks, high]), key=lambda span: span[0] - span[1])
         pending += [_Branch(*span, start, cache, not rank) for rank, span in enumerate(children)]
-
-
-def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    """How many ids two arrays start with in common."""
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length
 
 
 def _worth_sharing(forward: Forward, start: int, end: int, shortest: int) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from latentprog.recording.prefixes import common_length
 from latentprog.recording.tokenizing import NOTHING, Codec, Tokenized
 from latentprog.trajectories import Message, ToolCall
+from latentprog.trajectories.tokens import common_prefix_length
 from latentprog.trajectories.trajectory import Contents
 
 Chat = list[dict[str, Any]]
@@ -51,7 +51,7 @@ class TemplateRendering:
                 raise ValueError(f"at step {step}, the chat template drops {dropped}")
             latest, seen = self.codec.encode(prompt.text + text, prompt), index + 1
             length = len(prompt.ids)
-            if common_length(prompt.ids, latest.ids) == length:
+            if common_prefix_length(prompt.ids, latest.ids) == length:
                 offsets = latest.offsets[length:] - len(prompt.text)
                 yield prompt.ids, Tokenized(text, latest.ids[length:], offsets)
             else:  # The reply's start merged with the prompt's end, which no model can write.
@@ -70,7 +70,7 @@ class TemplateRendering:
             return turn[len(opening) :]
         # The generation prompt holds something, such as an empty thought, that a turn omits.
         cue, written = self.codec.encode(opening), self.codec.encode(turn)
-        shared = common_length(cue.ids, written.ids)
+        shared = common_prefix_length(cue.ids, written.ids)
         reply = turn[written.offsets[shared - 1, 1] if shared else 0 :]
         thought, content = locate(self.messages[index], reply)
         if found and not thought:

@@ -62,12 +62,11 @@ def compact_turns(turns: Iterable[tuple[list[int], list[int]]]) -> tuple[StepTok
     return tuple(steps)
 
 
-def common_prefix_length(first: list[int], second: list[int]) -> int:
+def common_prefix_length(first: list[int] | np.ndarray, second: list[int] | np.ndarray) -> int:
     """How many ids two sequences start with in common."""
     length = min(len(first), len(second))
-    if first[:length] == second[:length]:
-        return length
-    return int(np.argmax(np.asarray(first[:length]) != np.asarray(second[:length])))
+    differs = np.not_equal(first[:length], second[:length])
+    return int(differs.argmax()) if differs.any() else length
 
 
 def vocabulary_hash(vocabulary: Mapping[str, int]) -> str:
