@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from latentprog._files import StoredFormat, atomic_path, write_text
@@ -86,7 +86,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 def write_task(folder: Path, task: TaskEntry, activations: Tensor) -> None:
     with atomic_path(task_path(folder, task)) as partial:
-        save_file({"activations": activations}, partial, TASK_FORMAT.tag | {"task": task.id})
+        partial.write_bytes(save({"activations": activations}, TASK_FORMAT.tag | {"task": task.id}))
 
 
 def read_task(folder: Path, task: TaskEntry) -> Tensor:

@@ -64,7 +64,7 @@ def _return_end(source: str, language: Language) -> int:
 
 
 def _tail(node: "Node") -> "Node | None":
-    """The last expression that gives a Rust block its value, inside `if`, `match` and `loop` too."""
+    """The last expression that gives a Rust block its value, even in `if`, `match` or `loop`."""
     while node.type in _BRANCHING:
         parts = [child for child in node.named_children if "comment" not in child.type]
         if not parts or node.children[-1].type == ";":

@@ -76,14 +76,14 @@ def _compare(candidates: pd.DataFrame, method: str) -> list[Score]:
     rows = [dict(main) | {"role": "main"}]
     baselines = candidates[~is_main].sort_values("value", ascending=False, kind="stable")
     for _, baseline in baselines.iterrows():
-        gain = _columns(main["estimate"] - baseline["estimate"], GAIN)
+        gain = _columns(main["estimate"] - baseline["estimate"], GAIN, main["metric"])
         rows.append(dict(baseline) | gain | {"role": "baseline"})
     return rows
 
 
-def _columns(estimate: Estimate, names: list[str], metric: str | None = None) -> Score:
-    """The value and its interval, which is cut to the range of the metric, if one is given."""
-    bounds = np.array([estimate.low, estimate.high])
-    if metric:
-        bounds = bounds.clip(-1 if MAIN_METHOD[metric] == "raw" else 0, 1)
+def _columns(estimate: Estimate, names: list[str], metric: str) -> Score:
+    """The value and its interval, cut to what the metric, or a gain in it, can reach."""
+    lowest = -1 if MAIN_METHOD[metric] == "raw" else 0
+    limits = (lowest - 1, 1 - lowest) if names == GAIN else (lowest, 1)
+    bounds = np.clip([estimate.low, estimate.high], *limits)
     return dict(zip(names, [estimate.value, *bounds], strict=True))
