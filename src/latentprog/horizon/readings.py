@@ -83,7 +83,7 @@ def _probabilities(
 ) -> dict[str, Float[np.ndarray, " row"]]:
     study = trainer.study
     current = np.flatnonzero([target.analysis == "current" for target in trainer.targets])
-    found: dict[int, np.ndarray] = {}
+    found: dict[np.integer, np.ndarray] = {}
     for layer in np.unique(layers[current]):
         targets = current[layers[current] == layer]
         inputs = features.activations(study.store, study.timeline, int(layer))(part)
