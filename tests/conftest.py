@@ -16,3 +16,13 @@ def shared():
     if not folder.is_dir():
         pytest.skip("no ../shared folder")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def same_thread_count():
+    """UMAP changes torch's thread count, and with it the rounding of results compared exactly."""
+    import torch  # only now that OMP_NUM_THREADS is set
+
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)

@@ -1,5 +1,3 @@
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -37,8 +35,7 @@ def test_scores_equal_scikit_learns(seed):
     assert metrics.ece(y, p) == pytest.approx(reference_ece(y, p))
 
 
-def test_targets_are_scored_apart_and_one_class_is_nan(request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+def test_targets_are_scored_apart_and_one_class_is_nan():
     torch.set_num_threads(2)  # so many rows are scored on threads
     y, p, _, _ = sample(3, n=30_000)
     labels = np.column_stack([y, np.where(p > 0.5, y, np.nan), np.ones_like(y), y * np.nan])
