@@ -56,17 +56,26 @@ def _property_lines(result: "HorizonResult", name: str) -> list[str]:
             first = _auc(ahead.loc[analysis])
             text = first if steps is None else f"{'≥ ' * is_bound}{steps}; at k=1, {first}"
             lines.append(_line(f"{analysis} horizon", text))
-            lines += _best_baseline(next_step.loc[[analysis]])
+            lines += _best_baseline(next_step.loc[[analysis]], analysis == "matched")
     return lines
 
 
-def _best_baseline(rows: pd.DataFrame) -> list[str]:
+def _best_baseline(rows: pd.DataFrame, must_beat_position: bool = False) -> list[str]:
+    """The strongest baseline, and position too where it is another and decides the horizon."""
     baselines = rows[rows["predictor"].isin(BASELINES)].dropna(subset="auc")
     if baselines.empty:
         return []
     best = baselines.iloc[baselines["auc"].argmax()]
-    lead = f"lead {best['lead']:+.2f}{_interval(best, 'lead', '+')}"
-    return [_line("", f"best baseline: {best['predictor']}, AUC {best['auc']:.2f}; {lead}")]
+    lines = [_line("", f"best baseline: {_baseline(best)}")]
+    if must_beat_position and best["predictor"] != "position":
+        position = baselines[(baselines["predictor"] == "position") & (baselines["auc"] > 0.5)]
+        lines += [_line("", _baseline(row)) for _, row in position.iterrows()]
+    return lines
+
+
+def _baseline(row: Any) -> str:
+    lead = f"lead {row['lead']:+.2f}{_interval(row, 'lead', '+')}"
+    return f"{row['predictor']}, AUC {row['auc']:.2f}; {lead}"
 
 
 def _line(label: str, text: str) -> str:
