@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModel
 
+from latentprog.demo import DEMO_MODEL
 from latentprog.equivalence import Embeddings, EquivalenceStudy, ProgramCorpus
 from latentprog.recording import ActivationRecorder
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUICK_TASKS = 25
 
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Record the corpus, run the study, print its summary, and write its report."""
     parser = argparse.ArgumentParser("python -m latentprog.demo equivalence", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="25 short tasks and a few layers")
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the Hub, or a folder")
+    parser.add_argument("--model", default=DEMO_MODEL, help="a name on the Hub, or a folder")
     parser.add_argument("--held-out", default="rust", help="a language, or 'each'")
     parser.add_argument(
         "--random-model", action="store_true", help="add an untrained model as a baseline"
