@@ -51,7 +51,7 @@ def record_classes(package: Path) -> set[str]:
     """Those whose fields no signature shows, so that even the undocumented ones must be listed."""
     return {
         node.name
-        for path in package.glob("*.py")
+        for path in package.rglob("*.py")
         for node in parse(path).body
         if isinstance(node, ast.ClassDef)
         and {"BaseModel", "NamedTuple", "TypedDict"} & set(map(ast.unparse, node.bases))

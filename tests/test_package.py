@@ -11,7 +11,7 @@ import latentprog as lp
 from latentprog._bundles import load_bundle, pack_frame, save_bundle, unpack_frame
 from latentprog._extras import needs_extra
 from latentprog._files import StoredFormat, atomic_path, write_text
-from latentprog._jobs import MAX_FAILURES_IN_A_ROW, map_jobs
+from latentprog.cluster.jobs import MAX_FAILURES_IN_A_ROW, map_jobs
 
 EXTRAS = ("minisweagent", "tree_sitter", "swebench", "nnsight", "transformer_lens", "umap", "ray")
 

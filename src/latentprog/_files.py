@@ -12,10 +12,15 @@ from typing import Any
 PathLike = str | os.PathLike[str]
 
 
+def as_path(path: PathLike) -> Path:
+    """A user's path with `~` expanded. It is absolute, so it outlasts a change of directory."""
+    return Path(path).expanduser().absolute()
+
+
 @contextmanager
 def atomic_path(path: PathLike) -> Iterator[Path]:
     """Yield a hidden path to write to, which replaces `path` only if the block succeeds."""
-    target = Path(path)
+    target = as_path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from latentprog.agents.sampler import Context, Sampler
+from latentprog.agents.sampler import RunCache, Sampler
 from latentprog.recording import ResidualStream
 from tests.recording.tiny import FAMILIES, count_tokens, random_ids, tiny_model
 
 
 def sample(sampler, prompt, length, context=None, seed=0):
-    context = context or Context("run")
+    context = context or RunCache("run")
     return sampler.sample(context, prompt, random.Random(seed), lambda ids: len(ids) == length)
 
 
@@ -43,7 +43,7 @@ def test_batched_cached_replies_are_those_of_a_plain_forward_pass(family, monkey
     sampler = Sampler(model, 0, None, 1)
 
     def converse(seed):
-        context, turns = Context(str(seed)), []
+        context, turns = RunCache(str(seed)), []
         prompt = random_ids(1 + 9 * seed, seed).tolist()
         for step in range(3):
             reply = sample(sampler, prompt, 4 + seed, context)
@@ -62,7 +62,7 @@ def test_batched_cached_replies_are_those_of_a_plain_forward_pass(family, monkey
 def test_no_token_is_read_twice():
     model = tiny_model()
     counts = count_tokens(model)
-    sampler, context, ids = Sampler(model, 1, None, 1), Context("run"), []
+    sampler, context, ids = Sampler(model, 1, None, 1), RunCache("run"), []
     for step in range(3):
         ids += random_ids(10, step).tolist()
         ids += sample(sampler, list(ids), 5, context)
@@ -111,7 +111,7 @@ def test_hooks_steer_sampling_and_know_each_rows_run():
 
     plain = sample(sampler, prompt, 6)
     with ResidualStream(model).hooks({2: push}):
-        replies = together(sampler, lambda name: sample(sampler, prompt, 6, Context(name)), "ab")
+        replies = together(sampler, lambda name: sample(sampler, prompt, 6, RunCache(name)), "ab")
         assert seen == {
             (frozenset(), (), 1, 8),
             *((frozenset("ab"), (n, n), 2, 1) for n in range(6)),
@@ -122,7 +122,7 @@ def test_hooks_steer_sampling_and_know_each_rows_run():
 
 def test_an_error_reaches_the_caller_and_leaves_the_sampler_usable():
     model = tiny_model()
-    sampler, context = Sampler(model, 0, None, 1), Context("run")
+    sampler, context = Sampler(model, 0, None, 1), RunCache("run")
     with (
         ResidualStream(model).hooks({2: lambda hidden: hidden * torch.nan}),
         pytest.raises(FloatingPointError, match="not finite"),

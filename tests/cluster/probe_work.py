@@ -8,7 +8,7 @@ from pathlib import Path
 
 import ray
 
-from latentprog._jobs import Work
+from latentprog.cluster.stage import Stage
 
 
 def die_once(marker):
@@ -25,7 +25,7 @@ class PickyError(Exception):
         super().__init__(f"the server said {status}")
 
 
-class Whereabouts(Work):
+class Whereabouts(Stage):
     def __init__(self, folder):
         self.folder = folder
 

@@ -12,7 +12,7 @@ import pytest
 import ray
 
 from latentprog import RayCluster
-from latentprog._jobs import map_jobs, open_workers
+from latentprog.cluster.jobs import map_jobs
 from tests.cluster.probe_work import Stillborn, Whereabouts
 
 pytestmark = pytest.mark.usefixtures("nodes")
@@ -20,10 +20,8 @@ pytestmark = pytest.mark.usefixtures("nodes")
 
 def run(work, method, jobs, cluster=None, groups=None, **options):
     options = {"most": len(jobs), "progress": False} | options
-    with open_workers(work, cluster or RayCluster(), **options) as workers:
-        return map_jobs(
-            method, jobs, description="Testing", workers=workers, groups=groups, progress=False
-        )
+    with work.on_workers(cluster or RayCluster(), **options) as workers:
+        return workers.map(method, jobs, "Testing", groups=groups)
 
 
 def test_a_group_stays_on_one_worker_and_each_worker_starts_once(tmp_path):
@@ -104,8 +102,8 @@ print(ray.is_initialized())
 
 def test_the_cluster_listens_on_loopback_alone(tmp_path):
     work = Whereabouts(tmp_path)
-    with open_workers(work, RayCluster(), most=2, progress=False) as workers:
-        map_jobs(work.locate, {"a": 2, "b": 2}, description="", workers=workers, progress=False)
+    with work.on_workers(RayCluster(), most=2, progress=False) as workers:
+        map_jobs(work.locate, {"a": 2, "b": 2}, description="", workers=workers.pool, progress=False)
         hosts = set()
         for process in (me := psutil.Process(os.getpid()), *me.children(recursive=True)):
             try:

@@ -12,7 +12,7 @@ import latentprog as lp
 from latentprog.equivalence import Embeddings, Program
 from latentprog.interventions import PatchingResult, patching_experiment
 from latentprog.interventions.directions import random_basis
-from latentprog.interventions.patching_pass import losses
+from latentprog.interventions.experiments.patching import losses
 from latentprog.recording import ResidualStream
 from tests.interventions.planted import (
     CAUSAL,

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 import latentprog as lp
 from latentprog.agents import LocalModel, Rewrite, generate_runs
 from latentprog.equivalence import Embeddings
-from latentprog.interventions import AgentMonitor, SteeringResult, steering_experiment
+from latentprog.interventions import SteeringResult, steering_experiment
 from latentprog.recording import load_model, load_tokenizer
 
 
@@ -38,9 +38,6 @@ def horizons(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None
     assert_type(result.report("report.html"), Path)
 
     lp.ActivationRecorder(3)  # type: ignore[arg-type]
-    lp.ActivationStore.create("activations/", strid=5)  # type: ignore[call-arg]
-    result.transfer(store, runs, fold=5)  # type: ignore[call-arg]
-    runs[0].replace(task=3)  # type: ignore[call-arg]
     runs[0].labels("solved", timing="later")  # type: ignore[arg-type]
 
 
@@ -84,5 +81,3 @@ def acting(result: lp.HorizonResult, x: np.ndarray) -> None:
     lp.steer("a/model", probe, 4.0)  # type: ignore[arg-type]
     lp.steer(model, result, 4.0)  # type: ignore[arg-type]
     lp.Monitor(agent, probe)  # type: ignore[arg-type]
-    AgentMonitor(agent, probe).generate_runs([], "runs/", rollouts=2)  # type: ignore[call-arg]
-    steering_experiment(agent, result, [], "out/", max_steps="3")  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ from latentprog.agents.mini import (
     format_observation_messages,
     parse_regex_actions,
 )
-from latentprog.agents.sampler import Context
+from latentprog.agents.sampler import RunCache
 from latentprog.trajectories.tokens import RecordedTokens, StepTokens, common_prefix_length
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Conversation:
     def __init__(self, model: "LocalModel", run_id: str, config: ConversationConfig) -> None:
         self.config = config
         self._model = model
-        self._context = Context(run_id)
+        self._context = RunCache(run_id)
         self._rng = random.Random(f"{model.seed} {run_id}")
         self._steps: list[StepTokens] = []
         # The last prompt and reply: as sampled, and as the tokenizer would encode their text.

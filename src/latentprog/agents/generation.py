@@ -1,24 +1,18 @@
 """Generating many runs, each stored as soon as it ends."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable
-from functools import partial
-from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from latentprog._arguments import as_int, check_number, check_type
-from latentprog._files import PathLike
-from latentprog._jobs import map_jobs, open_workers
+from latentprog._files import PathLike, as_path
 from latentprog.agents.actions import Actions, Shell
 from latentprog.agents.local_model import LocalModel
 from latentprog.agents.rollout import StepCallback
-from latentprog.agents.work import GenerationWork, RunJob, load_run
+from latentprog.agents.stage import GenerationStage
 from latentprog.cluster import RayCluster, Shard
 from latentprog.cluster.shards import share_of
 from latentprog.labeling import EnvironmentChoice, Task
-from latentprog.labeling.cache import key_of
 from latentprog.labeling.tasks import as_tasks
 from latentprog.trajectories import TrajectoryDataset
 
@@ -71,47 +65,17 @@ def generate_runs(
     check_type("actions", actions, Actions, "Shell() or Rewrite()")
     check_number("cost_limit", cost_limit)
     own = share_of((task.id for task in tasks), shard)
-    tasks = [task for task in tasks if task.id in own]
-    folder = Path(out).expanduser().absolute()
-    # A first rollout of every task comes before any second, so that a partial job is balanced.
-    task_of = {f"{task.id}/{n}": task.id for n in range(n_rollouts) for task in tasks}
-    paths = {run_id: folder / f"{quote(run_id, safe='')}.jsonl.gz" for run_id in task_of}
-    runs = {run_id: load_run(path, run_id) for run_id, path in paths.items() if path.exists()}
-
-    is_local = isinstance(model, LocalModel)
-    work = GenerationWork(
-        model.for_workers() if cluster and is_local else model,
-        {task.id: task for task in tasks},
+    stage = GenerationStage(
+        model.for_workers() if cluster and isinstance(model, LocalModel) else model,
+        {task.id: task for task in tasks if task.id in own},
         actions,
         max_steps,
         cost_limit,
         on_step,
         environment,
     )
-    with open_workers(
-        work,
-        cluster,
-        most=len({task_id for run_id, task_id in task_of.items() if run_id not in runs}),
-        threads=as_int("workers", workers, 1),
-        uses_gpu=is_local,
-        writes=[folder],
-        progress=progress,
-    ) as agents:
-        each = partial(map_jobs, workers=agents, description="Generating")
-        (settings,) = each(work.settings, {"model": None}, progress=False).values()
-        settings_of = {task.id: _as_stored(settings | {"task": _digest(task)}) for task in tasks}
-        for run_id, run in runs.items():
-            stored = run.metadata.get("generation", {})
-            _check_same(stored, settings_of[task_of[run_id]], paths[run_id])
-        folder.mkdir(parents=True, exist_ok=True)
-        missing = {
-            run_id: RunJob(run_id, task_id, paths[run_id], settings_of[task_id])
-            for run_id, task_id in task_of.items()
-            if run_id not in runs
-        }
-        runs |= each(work.generate, missing, groups=task_of, progress=progress)
-    ordered = (runs[f"{task.id}/{n}"] for task in tasks for n in range(n_rollouts))
-    return TrajectoryDataset(ordered, shard=shard)
+    runs = stage.run(as_path(out), n_rollouts, as_int("workers", workers, 1), cluster, progress)
+    return TrajectoryDataset(runs, shard=shard)
 
 
 def _check(model: Any, tasks: list[Task]) -> None:
@@ -127,26 +91,3 @@ def _check(model: Any, tasks: list[Task]) -> None:
         raise ValueError(f"Task ids must be unique, but these are duplicates: {repeated[:5]}.")
     if silent := [task.id for task in tasks if not task.prompt.strip()]:
         raise ValueError(f"An agent needs to be told its task, but {silent[:5]} have no prompt.")
-
-
-def _digest(task: Task) -> str:
-    """Of what the agent starts from. How a task is graded may change after its runs are made."""
-    return key_of(task.prompt, task.source.fingerprint())[:16]
-
-
-def _as_stored(settings: dict[str, Any]) -> dict[str, Any]:
-    stored: dict[str, Any] = json.loads(json.dumps(settings))
-    return stored
-
-
-def _check_same(stored: dict[str, Any], wanted: dict[str, Any], path: Path) -> None:
-    changes = [
-        f"{name} was {stored.get(name)!r} and is now {wanted.get(name)!r}"
-        for name in stored | wanted
-        if stored.get(name) != wanted.get(name)
-    ]
-    if changes:
-        raise ValueError(
-            f"{path} was generated with other settings: {'; '.join(changes)}. "
-            "Use the same settings to resume, or another folder."
-        )

@@ -12,11 +12,11 @@ from latentprog._files import PathLike
 from latentprog.agents.sampler import Sampler, sampling_filters
 from latentprog.recording.handle import ModelHandle
 from latentprog.recording.loading import Tokenizer
-from latentprog.recording.models import Model
+from latentprog.recording.models import Model, Writer
 from latentprog.trajectories.tokens import vocabulary_hash
 
 
-class LocalModel:
+class LocalModel(Writer):
     """A transformers model for `generate_runs`. Its runs keep the ids that it saw and wrote.
 
     Forward hooks on the model stay in effect. They see each prompt on its own, as [1, token, d],

@@ -29,7 +29,7 @@ IRREGULAR_ATTENTION = ("attention_chunk_size", "kv_lora_rank", "num_kv_shared_la
 
 
 @dataclass
-class Context:
+class RunCache:
     """The ids that the model has read in one conversation, and its cache of them."""
 
     run_id: str
@@ -39,7 +39,7 @@ class Context:
 
 @dataclass
 class _Request:
-    context: Context
+    context: RunCache
     prompt: list[int]
     rng: random.Random
     is_complete: Callable[[list[int]], bool]
@@ -60,6 +60,7 @@ class Sampler:
     """Samples replies for any number of threads, and batches those that overlap in time."""
 
     def __init__(self, model: Any, temperature: float, top_k: int | None, top_p: float) -> None:
+        AttentionInterface.register(ROW_ATTENTION, _attend_by_row)
         self.model = model
         self.temperature = temperature
         self._filters = sampling_filters(temperature, top_k, top_p)
@@ -83,7 +84,7 @@ class Sampler:
 
     def sample(
         self,
-        context: Context,
+        context: RunCache,
         prompt: list[int],
         rng: random.Random,
         is_complete: Callable[[list[int]], bool],
@@ -113,7 +114,7 @@ class Sampler:
             self.writing = self.written = ()
             active = [request for request in active if not request.reply.done()]
 
-    def _prefill(self, context: Context, ids: list[int]) -> None:
+    def _prefill(self, context: RunCache, ids: list[int]) -> None:
         """Make the context hold exactly `ids`, reading only those that it lacks."""
         kept = common_prefix_length(context.ids, ids)
         stale = len(context.ids) - kept
@@ -203,6 +204,3 @@ def _attend_by_row(
         )
     ]
     return torch.cat(outputs), None
-
-
-AttentionInterface.register(ROW_ATTENTION, _attend_by_row)

@@ -1,4 +1,4 @@
-"""Spreading work over machines: a Ray cluster, or the shards of a job array."""
+"""Spreading work over threads, a Ray cluster, or the shards of a job array."""
 
 from latentprog.cluster.settings import RayCluster
 from latentprog.cluster.shards import Shard

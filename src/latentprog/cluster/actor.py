@@ -6,18 +6,18 @@ Everything crosses as pickled bytes: Ray's own transport would make NumPy arrays
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray import cloudpickle
 
 from latentprog import __version__
-from latentprog._jobs import Work
 
 
 class Actor:
-    """Holds one copy of a `Work`, and runs its methods."""
+    """Holds one copy of a `Stage`, and runs its methods."""
 
-    def start(self, work: bytes, driver_version: str, markers: Sequence[Path]) -> None:
+    def start(self, stage: bytes, driver_version: str, markers: Sequence[Path]) -> None:
         node = f"The Ray node {ray.util.get_node_ip_address()}"
         if driver_version != __version__:
             raise RuntimeError(
@@ -33,12 +33,12 @@ class Actor:
         if not ray.get_gpu_ids():
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # they belong to other workers
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # Ray would print each frame as a line
-        self._work: Work = cloudpickle.loads(work)
-        self._work.start()
+        self._stage: Any = cloudpickle.loads(stage)
+        self._stage.start()
 
     def run(self, method: str, job: bytes) -> bytes:
-        result: bytes = cloudpickle.dumps(getattr(self._work, method)(cloudpickle.loads(job)))
+        result: bytes = cloudpickle.dumps(getattr(self._stage, method)(cloudpickle.loads(job)))
         return result
 
     def stop(self) -> None:
-        self._work.stop()
+        self._stage.stop()

@@ -15,8 +15,8 @@ import ray
 from ray import cloudpickle, exceptions
 
 from latentprog import __version__
-from latentprog._jobs import Job, Outcomes, Result, Work
 from latentprog.cluster.actor import Actor
+from latentprog.cluster.jobs import Job, Outcomes, Result
 from latentprog.cluster.settings import Layout, RayCluster, lay_out
 
 # A job that has lost all but the last of these runs alone, so that it takes no other down with it.
@@ -43,11 +43,11 @@ class _Worker:
 
 
 class RayWorkers:
-    """Actors that each hold a copy of one `Work`. One gets jobs as soon as it has started."""
+    """Actors that each hold a copy of one `Stage`. One gets jobs as soon as it has started."""
 
-    def __init__(self, work: bytes, layout: Layout, threads: int, markers: list[Path]) -> None:
+    def __init__(self, stage: bytes, layout: Layout, threads: int, markers: list[Path]) -> None:
         self._threads = threads
-        self._start_arguments = ray.put(work), __version__, markers
+        self._start_arguments = ray.put(stage), __version__, markers
         self._actor_class: Any = ray.remote(Actor).options(
             num_gpus=layout.gpus, num_cpus=layout.cpus, max_concurrency=threads
         )
@@ -152,7 +152,7 @@ class RayWorkers:
 
 @contextmanager
 def ray_workers(
-    work: Work,
+    stage: object,
     cluster: RayCluster,
     most: int,
     threads: int,
@@ -160,8 +160,8 @@ def ray_workers(
     writes: Iterable[Path],
     progress: bool,
 ) -> Iterator[RayWorkers]:
-    """See `open_workers`. Ray is left as it was found: connected or not."""
-    pickled = cloudpickle.dumps(work)
+    """See `Stage.on_workers`. Ray is left as it was found: connected or not."""
+    pickled = cloudpickle.dumps(stage)
     with ExitStack() as exits:
         if not ray.is_initialized():
             _connect(cluster.address)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModel
 
+from latentprog._files import as_path
 from latentprog.demo import DEMO_MODEL
 from latentprog.equivalence import Embeddings, EquivalenceStudy, ProgramCorpus
 from latentprog.recording import ActivationRecorder
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--random-model", action="store_true", help="add an untrained model as a baseline"
     )
-    parser.add_argument("--out", type=Path, default=Path("latentprog-demo"), help="where to write")
+    parser.add_argument("--out", type=as_path, default="latentprog-demo", help="where to write")
     arguments = parser.parse_args(argv)
 
     corpus = ProgramCorpus.builtin()

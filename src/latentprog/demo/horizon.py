@@ -6,11 +6,10 @@ For the other study, run `python -m latentprog.demo equivalence`.
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import latentprog as lp
-from latentprog._files import atomic_path
+from latentprog._files import as_path, atomic_path
 from latentprog.demo import DEMO_MODEL
 
 K_MAX = 2
@@ -38,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     sizes = parser.add_mutually_exclusive_group()
     for name, help in (("quick", "some runs, early layers"), ("full", "the model's whole depth")):
         sizes.add_argument(f"--{name}", dest="size", action="store_const", const=name, help=help)
-    parser.add_argument("--out", type=Path, default=Path("latentprog-demo"), help="where to write")
+    parser.add_argument("--out", type=as_path, default="latentprog-demo", help="where to write")
     parser.set_defaults(size="default")
     arguments = parser.parse_args(argv)
     size, out = SIZES[arguments.size], arguments.out

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float
 
+from latentprog.equivalence.corpus.languages import language_name
 from latentprog.equivalence.embeddings import Labels
-from latentprog.equivalence.languages import language_name
 from latentprog.metrics.bootstrap import draw_tasks
 
 HOLD_OUTS = ("task+language", "language")

@@ -13,13 +13,14 @@ from safetensors.torch import save
 from torch import Tensor
 
 from latentprog._files import StoredFormat, atomic_path, read_json, write_text
+from latentprog._provenance import check_resumable
 
 MANIFEST_FORMAT = StoredFormat("latentprog.embeddings", 1)
 TASK_FORMAT = StoredFormat("latentprog.embeddings.task", 1)
 MANIFEST_NAME = "embeddings.json"
 
 
-class Settings(BaseModel):
+class EmbeddingSettings(BaseModel):
     """All that must stay the same for a folder's files to belong together."""
 
     model_fingerprint: str
@@ -46,7 +47,7 @@ class TaskEntry(BaseModel):
 
 class Manifest(BaseModel):
     model: str
-    settings: Settings
+    settings: EmbeddingSettings
     tasks: list[TaskEntry]
 
 
@@ -57,15 +58,8 @@ def task_path(folder: Path, task: TaskEntry) -> Path:
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Start or resume a folder, unless it holds files that were made with other settings."""
     if any(folder.glob("*.safetensors")):
-        stored = read_manifest(folder).settings
-        if changes := [
-            f"{name} is {getattr(stored, name)!r} there and {value!r} here"
-            for name, value in manifest.settings
-            if getattr(stored, name) != value
-        ]:
-            raise ValueError(
-                f"{folder} holds other embeddings: {'; '.join(changes)}. Use another folder."
-            )
+        stored, wanted = (each.settings.model_dump() for each in (read_manifest(folder), manifest))
+        check_resumable(stored, wanted, f"{folder} holds other embeddings")
     write_text(folder / MANIFEST_NAME, json.dumps(MANIFEST_FORMAT.tag | manifest.model_dump()))
 
 

@@ -3,16 +3,15 @@
 import hashlib
 import json
 from collections import defaultdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from latentprog._files import PathLike
-from latentprog._jobs import map_jobs
+from latentprog._files import PathLike, as_path
+from latentprog.cluster.jobs import map_jobs
 from latentprog.equivalence import embedding_files as files
-from latentprog.equivalence.corpus import ProgramCorpus
+from latentprog.equivalence.corpus.collection import ProgramCorpus
 from latentprog.equivalence.embeddings import Embeddings
 from latentprog.equivalence.readouts import DEFAULT_TEMPLATE, READOUTS, Prompt, build_prompt
 
@@ -70,7 +69,7 @@ def embed(
     manifest = files.Manifest(
         model=recorder.stream.name, settings=_settings(recorder, template), tasks=tasks
     )
-    folder = None if path is None else Path(path).expanduser()
+    folder = None if path is None else as_path(path)
     if folder:
         files.write_manifest(folder, manifest)
     in_memory: dict[str, Tensor] = {}
@@ -108,9 +107,9 @@ def _tokenize(tokenizer: Any, prompt: Prompt) -> _Tokens:
     return _Tokens(encoding["input_ids"], spans)
 
 
-def _settings(recorder: "ActivationRecorder", template: str) -> files.Settings:
+def _settings(recorder: "ActivationRecorder", template: str) -> files.EmbeddingSettings:
     stream = recorder.stream
-    return files.Settings(
+    return files.EmbeddingSettings(
         model_fingerprint=stream.fingerprint,
         dtype=str(next(stream.decoder.parameters()).dtype).removeprefix("torch."),
         n_blocks=stream.n_blocks,

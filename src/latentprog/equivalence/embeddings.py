@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -12,9 +11,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from latentprog._files import PathLike
+from latentprog._files import PathLike, as_path
+from latentprog.equivalence.corpus.programs import ProgramKey
 from latentprog.equivalence.embedding_files import Manifest, read_manifest, read_task, task_path
-from latentprog.equivalence.programs import ProgramKey
 from latentprog.equivalence.readouts import READOUTS
 
 
@@ -88,7 +87,7 @@ class Embeddings:
             path: The folder.
             partial: Take the tasks that are finished, rather than refuse an unfinished folder.
         """
-        folder = Path(path).expanduser()
+        folder = as_path(path)
         manifest = read_manifest(folder)
         finished = [task for task in manifest.tasks if task_path(folder, task).exists()]
         if len(finished) < (1 if partial else len(manifest.tasks)):

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from latentprog.equivalence.anonymizing import ENTRY_POINT
-from latentprog.equivalence.languages import LANGUAGES, RUST, Language
-from latentprog.equivalence.names import captured
-from latentprog.equivalence.programs import Program
+from latentprog.equivalence.corpus.anonymizing import ENTRY_POINT
+from latentprog.equivalence.corpus.languages import LANGUAGES, RUST, Language
+from latentprog.equivalence.corpus.names import captured
+from latentprog.equivalence.corpus.programs import Program
 
 if TYPE_CHECKING:
     from tree_sitter import Node

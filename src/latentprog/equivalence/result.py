@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pandas as pd
 
-from latentprog._files import PathLike
+from latentprog._files import PathLike, as_path
+from latentprog.equivalence.corpus.languages import language_name
 from latentprog.equivalence.design import HOLD_OUTS
-from latentprog.equivalence.languages import language_name
 from latentprog.equivalence.result_files import StudyInfo, read_result, write_result
 from latentprog.equivalence.summary import summarize, verdicts
 from latentprog.equivalence.tables import ESTIMATE, GAIN, MAIN_METHOD, describe
@@ -150,13 +150,13 @@ class EquivalenceResult:
 
     def save(self, path: PathLike) -> None:
         """Write everything to one file in the folder `path`."""
-        target = Path(path).expanduser() / RESULT_FILE
+        target = as_path(path) / RESULT_FILE
         write_result(target, self.info, self._scores, self._comparisons, self.arrays)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """Read the folder that `save` wrote."""
-        return cls(*read_result(Path(path).expanduser() / RESULT_FILE))
+        return cls(*read_result(as_path(path) / RESULT_FILE))
 
     def probe_array(self, name: str, hold_out: str, language: str | None) -> np.ndarray:
         """A copy of one of the arrays that are kept for a chosen probe."""

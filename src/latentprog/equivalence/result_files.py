@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from latentprog._bundles import load_bundle, pack_frame, save_bundle, unpack_frame
 from latentprog._files import StoredFormat
-from latentprog.equivalence.programs import ProgramKey
+from latentprog.equivalence.corpus.programs import ProgramKey
 
 RESULT_FORMAT = StoredFormat("latentprog.equivalence", 1)
 

@@ -17,7 +17,7 @@ from latentprog.metrics.contrasts import Contrasts
 from latentprog.metrics.retrieval import Neighbours
 from latentprog.probes import ContrastivePCA, ContrastiveProbe
 
-Rows = Float[Tensor, "program d"]
+ProgramRows = Float[Tensor, "program d"]
 # One line of the table. Its "estimate" holds its value in each resample of the tasks.
 Score = dict[str, Any]
 
@@ -32,7 +32,7 @@ class Scorer:
     ranks: Sequence[int]
     permutations: int
 
-    def score(self, readouts: dict[str, Rows], *, shuffled_control: bool) -> Iterator[Score]:
+    def score(self, readouts: dict[str, ProgramRows], *, shuffled_control: bool) -> Iterator[Score]:
         """The scores of several readouts of one width, whose probes train as one batch."""
         views = {}
         for readout, x in readouts.items():
@@ -53,7 +53,7 @@ class Scorer:
                             yield score | {"readout": readout, "method": method}
 
     def fit_probes(
-        self, xs: Sequence[Rows], hold_out: str, language: str, method: str = "probe"
+        self, xs: Sequence[ProgramRows], hold_out: str, language: str, method: str = "probe"
     ) -> list[ContrastiveProbe]:
         labels = self.design.labels
         rows = np.flatnonzero(self.design.training_programs(hold_out, language))
@@ -61,7 +61,7 @@ class Scorer:
         named = rows if method == "probe" else shuffled
         return self.probe.fit_each([x[rows] for x in xs], labels.groups[named], labels.tasks[named])
 
-    def _geometry(self, x: Rows) -> Iterator[Score]:
+    def _geometry(self, x: ProgramRows) -> Iterator[Score]:
         design = self.design
         contrasts = Contrasts.of(design.labels.grid(x))
         splits = {"validation": design.validation, "test": design.unchosen, "all": design.all}
@@ -84,7 +84,7 @@ class Scorer:
                 yield score
 
     def _retrieval(
-        self, x: Rows | np.ndarray, language: str, hold_outs: Sequence[str]
+        self, x: ProgramRows | np.ndarray, language: str, hold_outs: Sequence[str]
     ) -> Iterator[Score]:
         """The held-out language's programs as queries, among all the other programs."""
         design, labels = self.design, self.design.labels
@@ -103,7 +103,7 @@ class Scorer:
                 for hold_out in hold_outs:
                     yield score | {"hold_out": hold_out, "held_out_language": language}
 
-    def _top1(self, views: dict[str, Rows]) -> Iterator[Score]:
+    def _top1(self, views: dict[str, ProgramRows]) -> Iterator[Score]:
         """Cross-language top-1 within unseen tasks. cPCA is tuned, then refitted on both parts."""
         design, x = self.design, views["raw"]
         for method, view in views.items():
@@ -140,17 +140,17 @@ class Scorer:
         means = ratio(sample.weights @ sums, sample.weights @ counts)
         return {"estimate": Estimate(means, int(np.count_nonzero(counts[sample.tasks])))}
 
-    def _centred(self, x: Rows) -> Rows:
+    def _centred(self, x: ProgramRows) -> ProgramRows:
         """Rows minus their language's mean over the tasks that are not tested."""
         languages = self.design.labels.languages
         untested = ~self.design.programs(self.design.test.tasks)
         return x - group_means(x[untested], languages[untested], languages.max() + 1)[languages]
 
-    def _sides(self, x: Rows, kept: ProgramMask) -> tuple[Tensor, Tensor]:
+    def _sides(self, x: ProgramRows, kept: ProgramMask) -> tuple[Tensor, Tensor]:
         return group_sides(x[kept], self.design.labels.groups[kept])
 
 
-def _determined(fit: ContrastivePCA, x: Rows) -> Float[np.ndarray, "program component"]:
+def _determined(fit: ContrastivePCA, x: ProgramRows) -> Float[np.ndarray, "program component"]:
     """The coordinates of `x`, with zeros along components that the fitted rows do not reach.
 
     Those all have eigenvalue 0, so rounding alone decides which of them are kept.

@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 import torch
 
-from latentprog._jobs import map_jobs
+from latentprog.cluster.jobs import map_jobs
 from latentprog.equivalence.design import HOLD_OUTS, Design
 from latentprog.equivalence.embeddings import Embeddings
 from latentprog.equivalence.lexical import NGRAM_LENGTHS, tfidf_features
 from latentprog.equivalence.result import EquivalenceResult
 from latentprog.equivalence.result_files import StudyInfo
-from latentprog.equivalence.scores import Rows, Score, Scorer
+from latentprog.equivalence.scores import ProgramRows, Score, Scorer
 from latentprog.equivalence.tables import build_tables
 from latentprog.metrics.inputs import finite_rows
 from latentprog.metrics.retrieval import Neighbours
@@ -101,7 +101,7 @@ class EquivalenceStudy:
             self._keep_probes(result, scorer, embeddings, language)
         return result
 
-    def _rows(self, embeddings: Embeddings, layer: int, readout: str) -> Rows:
+    def _rows(self, embeddings: Embeddings, layer: int, readout: str) -> ProgramRows:
         name = f"Layer {layer}, readout {readout!r}"
         return finite_rows(embeddings.rows(layer, readout).to(self.device), name)
 

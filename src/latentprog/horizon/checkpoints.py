@@ -4,12 +4,11 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 import numpy as np
 
 from latentprog._bundles import load_bundle, save_bundle
-from latentprog._files import PathLike, StoredFormat
+from latentprog._files import PathLike, StoredFormat, as_path
 from latentprog.horizon.features import Documents
 from latentprog.horizon.fold import Study
 
@@ -23,7 +22,7 @@ class Checkpoints:
     def __init__(self, folder: PathLike | None, study: Study, texts: Iterable[Documents]) -> None:
         self.folder = None
         if folder is not None:
-            self.folder = Path(folder).expanduser().absolute() / _digest(study, texts)
+            self.folder = as_path(folder) / _digest(study, texts)
 
     def get(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
         if self.folder is None:

@@ -6,8 +6,8 @@ from typing import TypeVar
 import pandas as pd
 
 from latentprog._files import PathLike
-from latentprog._jobs import Result, map_jobs, open_workers
 from latentprog.cluster import RayCluster, Shard
+from latentprog.cluster.jobs import Result, map_jobs
 from latentprog.horizon import features
 from latentprog.horizon.baselines import BASELINES, FROM_TEXT
 from latentprog.horizon.checkpoints import Checkpoints
@@ -43,8 +43,7 @@ def run_study(
     work = SweepWork(study, checkpoints)
     wanted = choose_examples(study)
 
-    with open_workers(
-        work,
+    with work.on_workers(
         cluster,
         most=len(folds) * max(len(settings.layers), len(baselines)),
         uses_gpu=True,
@@ -59,7 +58,7 @@ def run_study(
                 do,
                 {job.name: job for job in (*jobs[first:], *jobs[:first])},
                 description=title,
-                workers=workers,
+                workers=workers.pool,
                 progress=progress,
                 claims=checkpoints.folder / "locks" if shard and checkpoints.folder else None,
             )
@@ -87,7 +86,11 @@ def run_study(
             runs = {n: timeline.runs[n] for n in wanted if timeline.runs[n].task_id in tested}
             reading_jobs[f"fold {fold}"] = ReadingJob(fold, outcome.fits, outcome.layers, runs)
         readings = map_jobs(
-            work.read, reading_jobs, description="Scoring runs", workers=workers, progress=progress
+            work.read,
+            reading_jobs,
+            description="Scoring runs",
+            workers=workers.pool,
+            progress=progress,
         ).values()
 
     examples = {number: run for reading in readings for number, run in reading.examples.items()}

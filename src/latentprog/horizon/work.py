@@ -7,7 +7,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from latentprog._bundles import pop_prefixed, with_prefix
-from latentprog._jobs import Work
+from latentprog.cluster.stage import Stage
 from latentprog.horizon import features
 from latentprog.horizon.baselines import Baselines
 from latentprog.horizon.checkpoints import Arrays, Checkpoints
@@ -55,7 +55,7 @@ class Reading(NamedTuple):
     examples: dict[int, ExampleRun]
 
 
-class SweepWork(Work):
+class SweepWork(Stage):
     """A study, and the trainer of the fold that was last worked on."""
 
     def __init__(self, study: Study, checkpoints: Checkpoints) -> None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -10,8 +10,7 @@ from torch import Tensor
 from latentprog._files import PathLike
 from latentprog.agents.local_model import LocalModel
 from latentprog.interventions.directions import stream_of
-from latentprog.interventions.rollout_options import MonitoredOptions
-from latentprog.interventions.scoring import Probes, Scorer, Scores
+from latentprog.interventions.scoring import Probes, ProbeStack, Scores
 from latentprog.recording.models import Hidden
 from latentprog.trajectories import Trajectory, TrajectoryDataset
 
@@ -50,8 +49,8 @@ class AgentMonitor:
         if not isinstance(model, LocalModel):
             raise TypeError(f"Only a LocalModel can be monitored, not a {type(model).__name__}.")
         self._model, self._stream, self._stop = model, stream_of(model), stop
-        self._scorer = Scorer(self._stream, probes, layer)
-        self.names = self._scorer.names
+        self._probes = ProbeStack(self._stream, probes, layer)
+        self.names = self._probes.names
 
     def generate_runs(
         self,
@@ -59,11 +58,13 @@ class AgentMonitor:
         out: PathLike,
         *,
         on_step: "StepCallback | None" = None,
-        **options: Unpack[MonitoredOptions],
+        **options: Any,
     ) -> TrajectoryDataset:
         """`latentprog.agents.generate_runs`, monitored. `on_step` sees the step already logged."""
         from latentprog.agents import generate_runs
 
+        if options.get("cluster"):
+            raise TypeError("A monitor's hooks live in this process. Use shard=, not cluster=.")
         replies: dict[str, list[Tensor]] = defaultdict(list)
         model = self._model
 
@@ -84,7 +85,7 @@ class AgentMonitor:
             status = on_step(run) if on_step else None
             return status or (STOPPED if self._stop and self._stop(log) else None)
 
-        with self._stream.hooks(self._scorer.hooks(select, keep)):
+        with self._stream.hooks(self._probes.hooks(select, keep)):
             runs = generate_runs(model, tasks, out, on_step=log_step, **options)
         for run in runs:
             if run.n_steps and set(run.metadata.get(LOG_KEY, ())) != set(self.names):

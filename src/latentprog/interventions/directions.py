@@ -12,10 +12,10 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from latentprog.agents.local_model import LocalModel
+from latentprog._provenance import is_same_model
 from latentprog.metrics.inputs import Values, as_numpy
 from latentprog.probes import ContrastivePCA, ContrastiveProbe, LinearProbe
-from latentprog.recording.models import Model, ResidualStream
+from latentprog.recording.models import Model, ResidualStream, Writer
 
 AnyModel = Model | ResidualStream
 Subspace = LinearProbe | ContrastivePCA | ContrastiveProbe | Values
@@ -44,26 +44,27 @@ def widened(state: Tensor) -> Tensor:
     return state.to(torch.promote_types(state.dtype, torch.float32))
 
 
-def stream_of(model: AnyModel | LocalModel) -> ResidualStream:
+def stream_of(model: AnyModel | Writer) -> ResidualStream:
     if isinstance(model, ResidualStream):
         return model
-    return ResidualStream(model.model if isinstance(model, LocalModel) else model)
+    return ResidualStream(model.model if isinstance(model, Writer) else model)
 
 
 def check_model(
     stream: ResidualStream, name: str | None, fingerprint: str | None, what: str
 ) -> None:
-    """Refuse what came from another model. Weights decide; names do only where weights cannot."""
-    if fingerprint is not None and fingerprint != stream.fingerprint:
+    """Refuse what came from another model."""
+    if is_same_model((name, fingerprint), (stream.name, fingerprint and stream.fingerprint)):
+        return
+    if fingerprint:
         raise ValueError(
             f"{what} came from another model: {name or 'one'} with the weights {fingerprint}, "
             f"where {stream.name} has {stream.fingerprint}. Record this model and fit again."
         )
-    if fingerprint is None and name is not None and name != stream.name:
-        raise ValueError(
-            f"{what} came from another model: {name}, not {stream.name}. If these are two names "
-            "of the same weights, correct its `model`."
-        )
+    raise ValueError(
+        f"{what} came from another model: {name}, not {stream.name}. If these are two names "
+        "of the same weights, correct its `model`."
+    )
 
 
 def layers_for(stream: ResidualStream, source: object, layer: Layers) -> tuple[int, ...]:

@@ -1,8 +1,10 @@
-"""Steering, ablation and patching: what each does to a state."""
+"""Steering, ablation and patching: changing the residual stream inside a `with` block."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
+from types import TracebackType
 
 import numpy as np
 import torch
@@ -10,7 +12,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from latentprog._arguments import check_number
-from latentprog.agents.local_model import LocalModel
 from latentprog.interventions.directions import (
     AnyModel,
     Constant,
@@ -21,15 +22,60 @@ from latentprog.interventions.directions import (
     standard_step,
     stream_of,
     vectors_of,
+    widened,
 )
-from latentprog.interventions.editing import Edit
 from latentprog.interventions.positions import Chooser, Positions
 from latentprog.metrics.inputs import Values
-from latentprog.recording.models import Hidden, ResidualStream
+from latentprog.recording.models import Hidden, ResidualStream, Writer
+
+Change = Callable[[Hidden], Hidden]
+
+
+class Edit:
+    """What `steer`, `ablate` and `patch` return. It acts only inside `with`, and can be reused.
+
+    Each layer's change applies at the chosen tokens, and every other bit stays as it is.
+    """
+
+    def __init__(
+        self, name: str, stream: ResidualStream, chooser: Chooser, changes: Mapping[int, Change]
+    ) -> None:
+        self._name, self._stream, self._chooser = name, stream, chooser
+        self._hooks = {layer: partial(self._apply, change) for layer, change in changes.items()}
+        self._attached: ExitStack | None = None
+
+    def __enter__(self) -> None:
+        if self._attached:
+            raise RuntimeError(f"This edit is already on. Call {self._name} again to nest them.")
+        with ExitStack() as stack:
+            if self._hooks:
+                stack.enter_context(self._chooser.following())
+                stack.enter_context(self._stream.hooks(self._hooks))
+            self._attached = stack.pop_all()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        attached, self._attached = self._attached, None
+        if attached:
+            attached.__exit__(kind, error, traceback)
+
+    def _apply(self, change: Change, hidden: Hidden) -> Hidden:
+        changed = change(widened(hidden)).to(hidden.dtype)
+        if (places := self._chooser.places) is None:
+            return changed
+        return torch.where(places.to(hidden.device)[..., None] >= 0, changed, hidden)
+
+    def __repr__(self) -> str:
+        state = "on" if self._attached else "off: it acts only inside `with`"
+        return f"Edit({self._name} {self._stream.name!r}, layers={tuple(self._hooks)}, {state})"
 
 
 def steer(
-    model: AnyModel | LocalModel,
+    model: AnyModel | Writer,
     probe: Subspace,
     strength: float,
     *,
@@ -63,7 +109,7 @@ def steer(
 
 
 def ablate(
-    model: AnyModel | LocalModel,
+    model: AnyModel | Writer,
     subspace: Subspace,
     *,
     layer: Layers = None,
@@ -91,7 +137,7 @@ def ablate(
 
 
 def patch(
-    model: AnyModel | LocalModel,
+    model: AnyModel | Writer,
     donor: Values | Mapping[int, Values],
     *,
     layer: Layers = None,

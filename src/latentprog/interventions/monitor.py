@@ -1,25 +1,74 @@
 """Scoring probes on each token while a model generates."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from scipy.special import expit
 from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList
 
-from latentprog.agents.local_model import LocalModel
 from latentprog.interventions.directions import AnyModel, stream_of
 from latentprog.interventions.generation import Generation, Generations
 from latentprog.interventions.positions import padding_mask, tokens_of
-from latentprog.interventions.reading import Reading
-from latentprog.interventions.scoring import Probes, Scorer, Scores
-from latentprog.recording.models import Hidden
+from latentprog.interventions.scoring import Probes, ProbeStack, Scores
+from latentprog.metrics.cases import ratio
+from latentprog.recording.models import Hidden, Writer
 
 TokenCallback = Callable[[Int[np.ndarray, " batch"], Float[np.ndarray, "batch probe"]], object]
 """Gets one token of each row and its probabilities, which are NaN for a row that has ended."""
+
+
+class Reading:
+    """The scores of one call of `generate`, or of one forward pass outside it.
+
+    They stay on the model's device until they are first looked at.
+
+    Attributes:
+        names: The probes, in the order of the last axis.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        ids: Int[Tensor, "batch token"] | None,
+        scores: Scores,
+        has_score: Bool[Tensor, "batch token"] | None,
+    ) -> None:
+        self.names = tuple(names)
+        self._ids, self._scores, self._has_score = ids, scores, has_score
+
+    @cached_property
+    def ids(self) -> Int[np.ndarray, "batch token"] | None:
+        """The tokens that were generated, or that the pass read. None if it got embeddings."""
+        return None if self._ids is None else self._ids.cpu().numpy()
+
+    @cached_property
+    def scores(self) -> Float[np.ndarray, "batch token probe"]:
+        """Each probe's logit at each token's own position. NaN where a token has none."""
+        scores = self._scores.cpu()
+        if self._has_score is not None:
+            scores = scores.where(self._has_score.cpu()[..., None], np.nan)
+        return scores.numpy()
+
+    @property
+    def probabilities(self) -> Float[np.ndarray, "batch token probe"]:
+        """The sigmoid of `scores`."""
+        return np.asarray(expit(self.scores))
+
+    @property
+    def mean_probabilities(self) -> Float[np.ndarray, "batch probe"]:
+        """The mean over each row's tokens that have a score."""
+        probabilities = self.probabilities
+        return np.asarray(ratio(np.nansum(probabilities, 1), (~np.isnan(probabilities)).sum(1)))
+
+    def __repr__(self) -> str:
+        batch, tokens, _ = self._scores.shape
+        return f"Reading(batch={batch}, tokens={tokens}, probes={self.names})"
 
 
 class Monitor:
@@ -50,13 +99,13 @@ class Monitor:
         layer: int | None = None,
         callback: TokenCallback | None = None,
     ) -> None:
-        if isinstance(model, LocalModel):
+        if isinstance(model, Writer):
             raise TypeError("To monitor an agent, use latentprog.interventions.AgentMonitor.")
         self._stream = stream_of(model)
-        self._scorer = Scorer(self._stream, probes, layer)
+        self._probes = ProbeStack(self._stream, probes, layer)
         self._generations = Generations(model, self._stream, "Monitor")
         self._callback = callback
-        self.names = self._scorer.names
+        self.names = self._probes.names
         self.steps: list[Reading] = []
         self._attached: ExitStack | None = None
         self._pass: tuple[Tensor | None, Tensor | None] = None, None
@@ -96,7 +145,7 @@ class Monitor:
                 "Give `below` or `above`, with 0 <= below < above <= 1, and a window of at least "
                 f"1; got {below=}, {above=}, {window=}."
             )
-        column = self._scorer.column(probe)
+        column = self._probes.column(probe)
 
         def should_stop(ids: Tensor) -> Bool[Tensor, " batch"]:
             if self._generations.current is None:
@@ -114,7 +163,7 @@ class Monitor:
         with ExitStack() as stack:
             stack.enter_context(self._generations.followed(self._start, self._finish))
             stack.enter_context(self._stream.inputs(self._before_pass))
-            stack.enter_context(self._stream.hooks(self._scorer.hooks(self._select, self._keep)))
+            stack.enter_context(self._stream.hooks(self._probes.hooks(self._select, self._keep)))
             self._attached = stack.pop_all()
         return self
 

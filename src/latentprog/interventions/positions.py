@@ -11,10 +11,9 @@ from jaxtyping import Int
 from torch import Tensor
 from transformers import Cache
 
-from latentprog.agents.local_model import LocalModel
 from latentprog.interventions.generation import Generations
 from latentprog.recording.checks import as_indices
-from latentprog.recording.models import ResidualStream
+from latentprog.recording.models import ResidualStream, Writer
 
 Positions = int | Sequence[int] | np.ndarray | Tensor | slice | Literal["generated"] | None
 Places = Int[Tensor, "#batch #token"]
@@ -33,7 +32,7 @@ class Chooser:
 
     def __init__(self, model: Any, stream: ResidualStream, positions: Positions) -> None:
         self._stream = stream
-        self._agent = model if isinstance(model, LocalModel) else None
+        self._agent = model if isinstance(model, Writer) else None
         self._positions = chosen = _checked(positions)
         self.count = len(chosen) if isinstance(chosen, list) else None
         bounds = [chosen.start, chosen.stop] if isinstance(chosen, slice) else chosen

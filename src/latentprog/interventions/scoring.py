@@ -16,7 +16,7 @@ Probes = LinearProbe | Iterable[LinearProbe] | Mapping[str, LinearProbe]
 Scores = Float[Tensor, "batch token probe"]
 
 
-class Scorer:
+class ProbeStack:
     """The logits of some probes, computed on the device as a pass goes by.
 
     Attributes:

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter
 
-from latentprog._files import PathLike, StoredFormat, write_text
+from latentprog._files import PathLike, StoredFormat, as_path, write_text
 from latentprog.labeling.environments import EnvironmentChoice
 from latentprog.labeling.tasks import Task
 
@@ -23,7 +23,7 @@ class Cache(Generic[Entry]):
     """Entries of one type by key. Threads and processes may share a folder."""
 
     def __init__(self, folder: PathLike, kind: str, entry_type: type[Entry]) -> None:
-        self._folder = Path(folder).expanduser() / kind
+        self._folder = as_path(folder) / kind
         self._folder.mkdir(parents=True, exist_ok=True)
         self._adapter = TypeAdapter(entry_type)
 

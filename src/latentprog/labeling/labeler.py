@@ -7,20 +7,17 @@ import sys
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Self
 
 from latentprog._arguments import as_int
-from latentprog._files import PathLike
-from latentprog._jobs import Failures, map_jobs, open_workers
+from latentprog._files import PathLike, as_path
 from latentprog.cluster import RayCluster, Shard
 from latentprog.labeling.cache import key_of
 from latentprog.labeling.environments import EnvironmentChoice
 from latentprog.labeling.evaluation import Evaluation
 from latentprog.labeling.evaluator import Evaluator
+from latentprog.labeling.stage import LabelingStage
 from latentprog.labeling.tasks import Task, tasks_of
-from latentprog.labeling.work import Finding, LabelingWork
 from latentprog.trajectories import E0_STEP, ProgramVersion, Trajectory, TrajectoryDataset
 
 # Each worker may use a task's whole memory limit, so more is for the user to choose.
@@ -57,9 +54,7 @@ class Labeler:
     def __init__(
         self, *, cache: PathLike | None = None, environment: EnvironmentChoice = "bubblewrap"
     ) -> None:
-        self._evaluator = Evaluator(
-            Path(cache).expanduser().absolute() if cache else None, environment
-        )
+        self._evaluator = Evaluator(as_path(cache) if cache else None, environment)
         self.savings = Savings(0, 0)
 
     def evaluate(self, task: Task, patch: str = "") -> Evaluation:
@@ -89,12 +84,13 @@ class Labeler:
             if version.patch is not None
         }
         by_id = {task.id: task for task in task_of.values()}
-        findings = self._evaluate_all(jobs, by_id, as_int("workers", workers, 1), cluster, progress)
+        stage = LabelingStage(self._evaluator, by_id, is_copy=cluster is not None)
+        verdicts = stage.run(jobs, as_int("workers", workers, 1), cluster, progress)
         count = sum(version.patch is not None for made in versions.values() for version in made)
-        self.savings = Savings(count, sum(finding.test_runs for finding in findings.values()))
+        self.savings = Savings(count, sum(verdict.test_runs for verdict in verdicts.values()))
         if progress:
             print(self.savings, file=sys.stderr)
-        found = {name: finding.evaluation for name, finding in findings.items()}
+        found = {name: verdict.evaluation for name, verdict in verdicts.items()}
         _warn_of_unknowns(found)
         labelled = [
             run.replace(versions=[_labelled(run, version, found) for version in versions[run.id]])
@@ -102,38 +98,6 @@ class Labeler:
         ]
         _warn_of_solved_tasks(labelled)
         return TrajectoryDataset(labelled, shard=runs.shard)
-
-    def _evaluate_all(
-        self,
-        jobs: dict[str, tuple[str, str]],
-        tasks: dict[str, Task],
-        threads: int,
-        cluster: RayCluster | None,
-        progress: bool,
-    ) -> dict[str, Finding]:
-        work = LabelingWork(self._evaluator, tasks, is_copy=cluster is not None)
-        writes = [self._evaluator.cache] if self._evaluator.cache else []
-        with (
-            Failures() as failures,
-            open_workers(
-                work, cluster, most=len(tasks), threads=threads, writes=writes, progress=progress
-            ) as workers,
-        ):
-            each = partial(
-                map_jobs,
-                work.evaluate,
-                workers=workers,
-                progress=progress,
-                groups={name: task_id for name, (task_id, _) in jobs.items()},
-                failures=failures,
-            )
-            # Every version is read against its e0, so workers would otherwise wait for it.
-            untouched = {name: job for name, job in jobs.items() if not job[1]}
-            findings = each(untouched, description="Testing e0")
-            working = {jobs[name][0] for name in findings}
-            edited = {name: job for name, job in jobs.items() if job[1] and job[0] in working}
-            findings |= each(edited, description="Testing versions")
-        return findings
 
     def __enter__(self) -> Self:
         return self

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from latentprog._arguments import as_int
-from latentprog._files import PathLike
-from latentprog._jobs import Work, map_jobs, open_workers
+from latentprog._files import PathLike, as_path
 from latentprog.cluster import RayCluster, Shard
+from latentprog.cluster.stage import Stage
 from latentprog.labeling.cache import Cache, key_of
 from latentprog.labeling.environments import EnvironmentChoice
 from latentprog.labeling.labeler import DEFAULT_WORKERS
@@ -81,26 +81,8 @@ def replay_runs(
         The runs with their versions, ready for `label_runs`.
     """
     runs = TrajectoryDataset(runs).for_shard(shard)
-    task_of = tasks_of(runs, tasks)
-    folder = Path(cache).expanduser().absolute() if cache else None
-    work = _ReplayWork(task_of, folder, environment)
-    by_task = runs.by_task()
-    with open_workers(
-        work,
-        cluster,
-        most=len(by_task),
-        threads=as_int("workers", workers, 1),
-        writes=[folder] if folder else [],
-        progress=progress,
-    ) as replayers:
-        replays = map_jobs(
-            work.replay,
-            {run.id: run for rollouts in by_task.values() for run in rollouts},
-            description="Replaying",
-            workers=replayers,
-            progress=progress,
-            groups={run_id: task.id for run_id, task in task_of.items()},
-        )
+    stage = _ReplayStage(tasks_of(runs, tasks), as_path(cache) if cache else None, environment)
+    replays = stage.run(runs, as_int("workers", workers, 1), cluster, progress)
     if diverged := [run_id for run_id, (replay, _) in replays.items() if replay.divergences]:
         warnings.warn(
             f"{len(diverged)} of {len(runs)} runs diverged from their record, such as "
@@ -116,10 +98,21 @@ def replay_runs(
 
 
 @dataclass
-class _ReplayWork(Work):
+class _ReplayStage(Stage):
     task_of: dict[str, Task]
     cache: Path | None
     environment: EnvironmentChoice
+
+    def run(
+        self, runs: TrajectoryDataset, threads: int, cluster: RayCluster | None, progress: bool
+    ) -> dict[str, tuple[Replay, bool]]:
+        by_task = runs.by_task()
+        jobs = {run.id: run for rollouts in by_task.values() for run in rollouts}
+        groups = {run_id: task.id for run_id, task in self.task_of.items()}
+        with self.on_workers(
+            cluster, most=len(by_task), threads=threads, writes=[self.cache], progress=progress
+        ) as workers:
+            return workers.map(self.replay, jobs, "Replaying", groups=groups)
 
     def start(self) -> None:
         self._pool = WorkspacePool(self.environment)

@@ -8,6 +8,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from latentprog._files import as_path
 from latentprog.labeling.mini import BubblewrapEnvironment
 from latentprog.labeling.mirror import Mirror, remove
 from latentprog.labeling.sources import Image
@@ -155,7 +156,7 @@ def _python_folders() -> list[str]:
 
 
 def _toolchains(task: Task) -> list[str]:
-    paths = [Path(path).expanduser().absolute() for path in task.toolchains]
+    paths = [as_path(path) for path in task.toolchains]
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"The toolchain {path} of task {task.id!r} does not exist.")

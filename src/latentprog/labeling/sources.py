@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from latentprog._files import PathLike
+from latentprog._files import PathLike, as_path
 
 CACHES = (
     "__pycache__",
@@ -145,7 +145,7 @@ def check_relative(name: str) -> None:
 
 
 def _existing_folder(path: PathLike) -> Path:
-    folder = Path(path).expanduser().resolve()
+    folder = as_path(path).resolve()
     if not folder.is_dir():
         raise FileNotFoundError(f"{path} is not a folder. Clone or unpack the project first.")
     return folder

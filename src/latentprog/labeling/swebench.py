@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from latentprog._extras import needs_extra
-from latentprog._files import PathLike
+from latentprog._files import PathLike, as_path
 from latentprog.labeling.graders import ProOutput, SwebenchLog
 from latentprog.labeling.sources import Image
 from latentprog.labeling.tasks import Limits, Task
@@ -65,7 +65,7 @@ def swebench_pro_tasks(rows: Iterable[Row], run_scripts: PathLike) -> list[Task]
         rows: The data set, or some of its rows.
         run_scripts: The folder of that name in a clone of scaleapi/SWE-bench_Pro-os.
     """
-    return [_pro_task(row, Path(run_scripts)) for row in rows]
+    return [_pro_task(row, as_path(run_scripts)) for row in rows]
 
 
 def _pro_task(row: Row, run_scripts: Path) -> Task:

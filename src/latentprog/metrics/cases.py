@@ -1,6 +1,7 @@
 """One target's known rows, and the loop that scores many targets."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -8,7 +9,6 @@ import torch
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from latentprog._jobs import map_jobs
 from latentprog.metrics.inputs import Values, as_numpy, check_binary, checked_weights
 
 Result = TypeVar("Result")
@@ -28,11 +28,11 @@ class Cases(NamedTuple):
 
 def map_targets(work: Callable[[int], Result], targets: Sequence[int], rows: int) -> list[Result]:
     """Apply `work` to each target, on all cores if there are enough rows."""
-    workers = torch.get_num_threads() if rows >= MIN_ROWS_FOR_THREADS and len(targets) > 1 else 1
-    jobs = {f"target {target}": target for target in targets}
-    return list(
-        map_jobs(work, jobs, description="Scoring", workers=workers, progress=False).values()
-    )
+    threads = torch.get_num_threads()
+    if rows < MIN_ROWS_FOR_THREADS or min(threads, len(targets)) < 2:
+        return [work(target) for target in targets]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, targets))
 
 
 def score_targets(

@@ -13,7 +13,7 @@ import pandas as pd
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from latentprog._files import PathLike, atomic_path
+from latentprog._files import PathLike, as_path, atomic_path
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("latentprog.plots", "assets"),
@@ -80,7 +80,7 @@ def write_page(
         style=Markup(style),
         script=Markup(script),
     )
-    target = Path(path).expanduser()
+    target = as_path(path)
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder. Name a file, such as {target}/report.html.")
     with atomic_path(target) as partial:

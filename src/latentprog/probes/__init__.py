@@ -1,8 +1,7 @@
 """Estimators on plain arrays, in scikit-learn's vocabulary."""
 
-from latentprog.probes.contrastive_loss import supervised_contrastive_loss
 from latentprog.probes.contrastive_pca import ContrastivePCA
-from latentprog.probes.contrastive_probe import ContrastiveProbe
+from latentprog.probes.contrastive_probe import ContrastiveProbe, supervised_contrastive_loss
 from latentprog.probes.linear import LinearProbe
 from latentprog.probes.rows import Rows
 

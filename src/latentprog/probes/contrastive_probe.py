@@ -13,9 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from latentprog.metrics.inputs import Values, check_groups_nest, finite_rows, label_codes
-from latentprog.probes.contrastive_loss import supervised_contrastive_loss
 from latentprog.probes.contrastive_pca import project
-from latentprog.probes.contrastive_start import Whitening, discriminants
 
 
 class ContrastiveProbe(BaseEstimator):
@@ -146,3 +144,83 @@ class ContrastiveProbe(BaseEstimator):
                 generator.permutation(count), -(-count // self.tasks_per_batch)
             ):
                 yield torch.isin(tasks, torch.from_numpy(batch)).nonzero()[:, 0]
+
+
+def supervised_contrastive_loss(
+    z: Float[Tensor, "*batch row dim"],
+    groups: Int[Tensor, " row"],
+    tasks: Int[Tensor, " row"] | None = None,
+    *,
+    temperature: float = 0.1,
+    hard_negative_weight: float = 1.0,
+) -> Float[Tensor, "*batch"]:
+    """The mean over anchors i and their group-mates p of −log(exp(s_ip) / Σ_a w_ia exp(s_ia)).
+
+    s is the cosine divided by `temperature`, and a runs over every row but i. w is
+    `hard_negative_weight` for a row of i's task and another group, else 1. With w = 1 this is
+    SupCon (Khosla et al., 2020). A row with no group-mate is a negative, never an anchor.
+    """
+    same_group = groups[:, None] == groups
+    same_task = same_group if tasks is None else tasks[:, None] == tasks
+    weights = torch.where(same_task & ~same_group, hard_negative_weight, 1.0).to(z.dtype)
+    mates = same_group.to(z.dtype).fill_diagonal_(0)
+    is_anchor = mates.amax(1)
+
+    unit = normalize(z, dim=-1)
+    logits = (unit / temperature) @ unit.mT + weights.log().fill_diagonal_(torch.finfo(z.dtype).min)
+    # Mates have weight 1, so their log-probabilities are the terms of the loss.
+    shares = mates / (mates.sum(1, keepdim=True) * is_anchor.sum()).clamp(min=1)
+    return -(logits.log_softmax(-1).flatten(-2) @ shares.flatten())
+
+
+class Whitening:
+    """Centred rows on their principal axes, with every variance above a floor brought to 1."""
+
+    def __init__(self, rows: Float[Tensor, "row d"], groups: Int[Tensor, " row"]) -> None:
+        is_wide = len(rows) < rows.shape[1]
+        values, vectors = torch.linalg.eigh(rows @ rows.T if is_wide else rows.T @ rows)
+        kept = values > 1e-12 * values[-1]
+        values, vectors = values[kept], vectors[:, kept]
+        components = vectors * values.sqrt() if is_wide else rows @ vectors
+
+        # Axes below the floor are mostly noise, and whitening them would overfit. It follows the
+        # quieter axes' variance within groups, so that loud nuisance cannot bury a clean signal.
+        within = (values - _between(components, groups).square().sum(0)).clamp(min=0)
+        floor = min(2 * within.mean(), 10 * within.quantile(0.25)) if len(values) else 0
+        scale = (values + floor).rsqrt()
+        self.coordinates = (components * scale).float()
+        # Wide rows' axes are rowsᵀ · vectors / √values. Only W is ever mapped through them.
+        self._span = rows if is_wide else None
+        self._axes = vectors * (scale / values.sqrt() if is_wide else scale)
+
+    def undo(self, weights: Float[Tensor, "dim rank"]) -> Float[Tensor, "dim d"]:
+        """The map on the original features that equals `weights` on the coordinates."""
+        mapped: Tensor = weights[:, : self._axes.shape[1]].double() @ self._axes.T
+        return mapped if self._span is None else mapped @ self._span
+
+
+def discriminants(
+    x: Float[Tensor, "probe row rank"], groups: Int[Tensor, " row"], dim: int, seed: int
+) -> Float[Tensor, "probe dim rank"]:
+    """The leading linear discriminants of whitened rows, scaled so that a weight is about 1."""
+    between = _between(x, groups)
+    # The rows are whitened, so an eigenvalue is the share of variance that lies between groups.
+    shares, vectors = torch.linalg.eigh(between @ between.mT)
+    shares, vectors = shares[:, -dim:], vectors[..., -dim:]
+    vectors = vectors.where(vectors[:, :1] >= 0, -vectors)  # signs are otherwise arbitrary
+    within = (1 - shares).clamp(min=1e-3)
+    # Adam steps each weight equally, so spread the discriminants evenly over the rows of W.
+    turn = torch.empty(dim, shares.shape[1])
+    torch.nn.init.orthogonal_(turn, generator=torch.Generator().manual_seed(seed))
+    start: Tensor = turn.to(x) @ (vectors * within[:, None].rsqrt()).mT @ between
+    return start * start.square().mean((1, 2), keepdim=True).clamp(min=1e-30).rsqrt()
+
+
+def _between(
+    x: Float[Tensor, "*probe row rank"], groups: Int[Tensor, " row"]
+) -> Float[Tensor, "*probe group rank"]:
+    """Each group's mean times the root of its size: a factor of the scatter between groups."""
+    groups = groups.to(x.device)
+    sizes = groups.bincount()
+    sums = x.new_zeros(*x.shape[:-2], len(sizes), x.shape[-1]).index_add_(-2, groups, x)
+    return sums / sizes[:, None].sqrt()

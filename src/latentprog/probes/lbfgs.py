@@ -4,14 +4,13 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Protocol, Self
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.linalg import vecdot
-
-from latentprog.probes.batches import Batch
 
 HISTORY = 20
 SUFFICIENT_DECREASE = 1e-4
@@ -19,6 +18,20 @@ BACKTRACK = 0.25
 MAX_CAUTION = 8
 LAST_STEP = 100  # in units of `tol`
 ROUNDING = 3e-7  # the relative error of an objective that is summed in float32
+
+
+Index = np.ndarray | Tensor | slice
+
+
+class Batch:
+    """The base of a dataclass that is indexed as its fields are, along their first axis."""
+
+    def __getitem__(self, index: Index) -> Self:
+        return type(self)(*(field[index] for field in vars(self).values()))
+
+    def __setitem__(self, index: Index, other: Self) -> None:
+        for field, source in zip(vars(self).values(), vars(other).values(), strict=True):
+            field[index] = source
 
 
 @dataclass

@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Self, TypedDict, Unpack
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from latentprog._bundles import load_bundle, save_bundle
-from latentprog._files import PathLike, StoredFormat
+from latentprog._files import PathLike, StoredFormat, as_path
 from latentprog.metrics.inputs import Values, as_numpy, check_binary, checked_weights
 from latentprog.metrics.ranking import auc
 from latentprog.probes.labels import Signs, to_signs
@@ -30,17 +29,6 @@ from latentprog.probes.solver import (
 )
 
 PROBE_FORMAT = StoredFormat("latentprog.probe", 1)
-
-
-class _Origin(TypedDict, total=False):
-    """The settings that say how a finished fit was made, and what it reads."""
-
-    solver: Solver
-    model: str | None
-    model_fingerprint: str | None
-    layer: int | None
-    property: str | None
-    k: int | None
 
 
 class LinearProbe(ClassifierMixin, BaseEstimator):
@@ -181,16 +169,16 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
             self.validation_auc_,
             self.score_std_,
         )
-        save_bundle(Path(path).expanduser(), PROBE_FORMAT, header, vars(fit))
+        save_bundle(as_path(path), PROBE_FORMAT, header, vars(fit))
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """Read a probe that `save` wrote."""
-        header, arrays = load_bundle(Path(path).expanduser(), PROBE_FORMAT)
+        header, arrays = load_bundle(as_path(path), PROBE_FORMAT)
         return cls(**header["settings"])._adopt(Fit(**arrays), header["single_target"])
 
     @classmethod
-    def from_fit(cls, fit: Fit, **settings: Unpack[_Origin]) -> Self:
+    def from_fit(cls, fit: Fit, **settings: Any) -> Self:
         """Wrap the solver's result for one target."""
         return cls(float(fit.l2[0]), **settings)._adopt(fit, single_target=True)
 

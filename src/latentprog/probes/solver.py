@@ -12,9 +12,8 @@ from jaxtyping import Bool, Float, Int
 from sklearn.exceptions import ConvergenceWarning
 
 from latentprog._progress import delayed_bar
-from latentprog.probes.batches import Batch
 from latentprog.probes.labels import Signs, distinct
-from latentprog.probes.lbfgs import minimize
+from latentprog.probes.lbfgs import Batch, minimize
 from latentprog.probes.logistic import LogisticObjective
 from latentprog.probes.rows import Rows, full_precision
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
 
-from latentprog._files import PathLike
+from latentprog._files import PathLike, as_path
 
 Tokenizer = transformers.PreTrainedTokenizerBase
 
@@ -68,9 +68,9 @@ def cached_commit(name: PathLike, revision: str | None) -> str | None:
 
 def source_of(name: PathLike) -> str:
     """A folder's absolute path, or else the name on the Hub."""
-    folder = Path(name).expanduser()
+    folder = as_path(name)
     if folder.is_dir():
-        return str(folder.absolute())
+        return str(folder)
     if isinstance(name, os.PathLike) or name.startswith((".", "/", "~")):
         raise FileNotFoundError(f"There is no folder {folder} to load a model or tokenizer from.")
     return name

@@ -1,7 +1,8 @@
-"""The one module that knows where a model keeps its blocks, and attaches hooks to them."""
+"""Where a model keeps its blocks, and the hooks that read or change its residual stream."""
 
 import hashlib
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -28,6 +29,20 @@ class NnsightModel(Protocol):
 
 Model = nn.Module | NnsightModel
 """A transformers model, a TransformerLens `TransformerBridge`, an nnsight model, or any module."""
+
+
+class Writer(ABC):
+    """Drives a model for several runs at once, and tells hooks whose tokens a pass holds."""
+
+    @property
+    @abstractmethod
+    def model(self) -> Any:
+        """The transformers model."""
+
+    @property
+    @abstractmethod
+    def written(self) -> tuple[int, ...]:
+        """The length so far of each row's reply, or () while a prompt is being read."""
 
 
 class ResidualStream:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
@@ -12,19 +11,18 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from latentprog._arguments import as_int
-from latentprog._files import PathLike
+from latentprog._files import PathLike, as_path
 from latentprog.cluster import RayCluster, Shard
 from latentprog.recording.checks import as_indices, check_finite, check_vocabulary
 from latentprog.recording.forward import ChunkSize, Forward
 from latentprog.recording.handle import ModelHandle
-from latentprog.recording.jobs import TooLong, record_runs
 from latentprog.recording.loading import Tokenizer
 from latentprog.recording.models import Model, ResidualStream
 from latentprog.recording.planning import Planner, RowRule, TokenSource
 from latentprog.recording.pooling import span_means
 from latentprog.recording.prefixes import Context, read_contexts
+from latentprog.recording.stage import RecordingStage, TooLong
 from latentprog.recording.store import ActivationStore
-from latentprog.recording.work import RecordingWork
 from latentprog.trajectories import Trajectory, TrajectoryDataset
 
 if TYPE_CHECKING:
@@ -221,15 +219,15 @@ class ActivationRecorder:
         if max_tokens is not None:
             max_tokens = as_int("max_tokens", max_tokens, 1)
         limits = [n for n in (max_tokens, self._handle.outline.context_length) if n is not None]
-        work = RecordingWork(
+        stage = RecordingStage(
             self._handle.for_workers() if cluster else self._handle,
             self._row_layers,
             self._chunk_size,
             self._planner,
             RowRule(stride, tokens, visible_only, drop_reasoning, min(limits, default=None)),
-            Path(path).expanduser().absolute(),
+            as_path(path),
         )
-        return record_runs(work, runs.for_shard(shard), too_long, cluster, progress)
+        return stage.run(runs.for_shard(shard), too_long, cluster, progress)
 
     @cached_property
     def _forward(self) -> Forward:

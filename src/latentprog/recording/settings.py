@@ -1,34 +1,19 @@
 """What all the runs of a store have in common, kept in its `store.json`."""
 
 import json
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from filelock import FileLock
 from pydantic import BaseModel
 
 from latentprog._files import StoredFormat, read_json, write_text
+from latentprog._provenance import check_resumable
 
 STORE_FORMAT = StoredFormat("latentprog.activations", 1)
 SETTINGS_FILE = "store.json"
-# A checkpoint may move to another folder, so where a digest is known it outranks the name.
-DIGEST_OF = {"model": "model_fingerprint", "tokenizer": "vocabulary_hash"}
-
-
-class KnownSettings(TypedDict, total=False):
-    """The fields of `StoreSettings`, as keyword arguments."""
-
-    model: str | None
-    revision: str | None
-    model_fingerprint: str | None
-    tokenizer: str | None
-    vocabulary_hash: str | None
-    layers: Iterable[int] | None
-    width: int | None
-    dtype: str | None
-    stride: int | None
-    options: dict[str, Any] | None
+# What a store that lacks an option was recorded with. Each new option of `record` goes here.
+OPTION_DEFAULTS = {"tokens": "auto", "visible_only": False, "drop_reasoning": False}
 
 
 class StoreSettings(BaseModel, frozen=True, extra="forbid"):
@@ -62,24 +47,12 @@ class StoreSettings(BaseModel, frozen=True, extra="forbid"):
         return {name: value for name, value in self if value is not None}
 
     def check_agrees(self, asked: "StoreSettings", folder: Path) -> None:
-        """Refuse settings that contradict these."""
-        held, wanted = (s.known() | (s.options or {}) for s in (self, asked))
-        shared = (held.keys() & wanted.keys()) - {"options"}
-        shared -= {
-            name
-            for name, digest in DIGEST_OF.items()
-            if digest in shared and held[digest] == wanted[digest]
-        }
-        differences = [
-            f"{name} is {held[name]!r} there, but {wanted[name]!r} here"
-            for name in sorted(shared)
-            if held[name] != wanted[name]
-        ]
-        if differences:
-            raise ValueError(
-                f"The store at {folder} does not match: {'; '.join(differences)}. "
-                "Use the store's settings, or another folder."
-            )
+        """Refuse settings that contradict these. A field that either leaves unknown cannot."""
+        shared = self.known().keys() & asked.known().keys()
+        held, wanted = (side.model_dump(include=shared) for side in (self, asked))
+        for side in (held, wanted):
+            side |= side.pop("options", {})
+        check_resumable(held, wanted, f"The store at {folder} does not match", OPTION_DEFAULTS)
 
 
 def read_settings(folder: Path) -> StoreSettings:

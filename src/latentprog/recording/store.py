@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,13 +12,12 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from latentprog._arguments import check_type
-from latentprog._files import PathLike
+from latentprog._files import PathLike, as_path
 from latentprog.recording import run_files
 from latentprog.recording.checks import checked_tensors
 from latentprog.recording.run_files import Header, RunInfo
 from latentprog.recording.settings import (
     SETTINGS_FILE,
-    KnownSettings,
     StoreSettings,
     merge_settings,
     read_settings,
@@ -37,7 +36,7 @@ class ActivationStore:
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = as_path(path)
         self._settings = read_settings(self.path)
 
     @classmethod
@@ -46,9 +45,7 @@ class ActivationStore:
         return cls(path)
 
     @classmethod
-    def create(
-        cls, path: PathLike, *, exist_ok: bool = False, **settings: Unpack[KnownSettings]
-    ) -> Self:
+    def create(cls, path: PathLike, *, exist_ok: bool = False, **settings: Any) -> Self:
         """Make an empty store. The first `add` fixes its layers, width and dtype.
 
         Args:
@@ -57,7 +54,7 @@ class ActivationStore:
             **settings: What is known of the rows, such as `model="Qwen/Qwen3-8B"`,
                 `model_fingerprint` or `stride`. See `StoreSettings`.
         """
-        folder = Path(path).expanduser()
+        folder = as_path(path)
         if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file, and a store is a folder. Name another.")
         if not (folder / SETTINGS_FILE).exists():

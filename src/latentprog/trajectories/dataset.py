@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 from numpy.typing import ArrayLike
 
 from latentprog._arguments import as_tuple, check_type
-from latentprog._files import PathLike
+from latentprog._files import PathLike, as_path
 from latentprog.cluster.shards import Shard, check_shard, share_of
 from latentprog.trajectories.formats import native
 from latentprog.trajectories.loading import Loading
@@ -65,14 +65,14 @@ class TrajectoryDataset(Sequence[Trajectory]):
             progress: Show a progress bar if loading takes long.
         """
         check_type("path", path, str | os.PathLike, "one file or folder")
-        loading = Loading(Path(path).expanduser(), skip_invalid=skip_invalid, progress=progress)
+        loading = Loading(as_path(path), skip_invalid=skip_invalid, progress=progress)
         runs = cls(loading.runs)
         runs.passed_over, runs.skipped = loading.passed_over, loading.skipped
         return runs
 
     def save(self, path: PathLike, *, progress: bool = True) -> None:
         """Write everything to one JSON Lines file, atomically. A name in ".gz" is gzipped."""
-        target = Path(path).expanduser().resolve()
+        target = as_path(path).resolve()
         if target.is_dir():
             raise IsADirectoryError(f"{path} is a folder. Name a file, such as runs.jsonl.gz.")
         release(target)

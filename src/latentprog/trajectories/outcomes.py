@@ -5,10 +5,10 @@ import io
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from latentprog._arguments import check_type
+from latentprog._files import as_path
 from latentprog.trajectories.json_files import (
     MAX_VALUE_BYTES,
     parse,
@@ -62,7 +62,7 @@ def _read(source: Any) -> tuple[Key | None, list[_Entry]]:
     if hasattr(source, "items"):  # a pandas Series is no Mapping
         return _from_mapping(dict(source.items()))
     check_type("outcomes", source, str | os.PathLike, "a file, a DataFrame or a mapping from ids")
-    with unpacked(Path(source).expanduser()) as stream:
+    with unpacked(as_path(source)) as stream:
         raw = read_rest(stream)
     if len(raw) > MAX_VALUE_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_VALUE_BYTES >> 20} MiB")

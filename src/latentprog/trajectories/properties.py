@@ -50,7 +50,6 @@ PROPERTIES: dict[str, Property] = {
     for function in (well_formedness, full_correctness, partial_correctness, regression)
 }
 """The four built-in properties by name, each a function of a version and e0."""
-"""The four properties of a program version, by name."""
 
 
 def _failing(now: TestResults, e0: TestResults) -> set[str]:

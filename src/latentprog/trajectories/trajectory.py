@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, takewhile
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 from jaxtyping import Float
@@ -28,20 +28,6 @@ class Contents:
     tools: tuple[dict[str, Any], ...]
     tokens: RecordedTokens | None
     versions: tuple[ProgramVersion, ...]
-
-
-class _Changes(TypedDict, total=False):
-    id: str
-    task_id: str | None
-    messages: Sequence[Message]
-    tools: Sequence[dict[str, Any]]
-    tokens: RecordedTokens | None
-    versions: Sequence[ProgramVersion]
-    labels: Mapping[str, ArrayLike | None] | None
-    n_steps: int | None
-    exit_status: str | None
-    model: str | None
-    metadata: Mapping[str, Any] | None
 
 
 class Trajectory:
@@ -215,7 +201,7 @@ class Trajectory:
         run.task_id = _task_id(task_id)
         return run
 
-    def replace(self, **changes: Unpack[_Changes]) -> Self:
+    def replace(self, **changes: Any) -> Self:
         """A copy with some of the constructor's arguments changed."""
         contents = self.contents
         bulky = {part.name: getattr(contents, part.name) for part in dataclasses.fields(contents)}

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from latentprog.horizon import HorizonResult
 from latentprog.horizon.splits import variance_factor
 from latentprog.interventions.agent_monitor import Log
-from latentprog.interventions.tables import (
+from latentprog.interventions.experiments.tables import (
     Summarised,
     TaskResamples,
     held_out_steps,

@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from latentprog.equivalence.languages import LANGUAGES
-from latentprog.equivalence.programs import Algorithm, Program, Task
+from latentprog.equivalence.corpus.languages import LANGUAGES
+from latentprog.equivalence.corpus.programs import Algorithm, CorpusTask, Program
 
 ValueType = Literal["int", "bool", "str", "int[]", "str[]", "int[][]"]
 
@@ -55,7 +55,7 @@ class _TaskFile(_Table):
         return self
 
 
-def read_task_files(paths: Sequence[Path]) -> tuple[list[Task], list[Program]]:
+def read_task_files(paths: Sequence[Path]) -> tuple[list[CorpusTask], list[Program]]:
     """Read tasks in order of name, with the naive algorithm first in half of each category."""
     files = {path.stem: _read(path) for path in sorted(paths)}
     by_category = defaultdict(list)
@@ -68,7 +68,9 @@ def read_task_files(paths: Sequence[Path]) -> tuple[list[Task], list[Program]]:
         ordered = sorted(file.algorithms, key=lambda a: a.naive, reverse=task_id in naive_first)
         algorithms = tuple(Algorithm(a.name, a.complexity, a.naive) for a in ordered)
         parameters, cases = tuple(file.parameters), tuple(file.cases)
-        tasks.append(Task(task_id, file.description, file.category, algorithms, parameters, cases))
+        tasks.append(
+            CorpusTask(task_id, file.description, file.category, algorithms, parameters, cases)
+        )
         calls = {name: call_expression(file.call, file.parameters, name) for name in LANGUAGES}
         programs += [
             Program(task_id, algorithm.name, str(number), language, source, calls[language])

@@ -6,8 +6,8 @@ import string
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from latentprog.equivalence.languages import Language, find_language
-from latentprog.equivalence.names import captured, find_mentions, text_of
+from latentprog.equivalence.corpus.languages import Language, find_language
+from latentprog.equivalence.corpus.names import captured, find_mentions, text_of
 
 if TYPE_CHECKING:
     from tree_sitter import Node

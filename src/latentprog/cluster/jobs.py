@@ -4,82 +4,31 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from traceback import format_exception_only
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import Protocol, TypeVar
 
 from filelock import FileLock, Timeout
 from tqdm.auto import tqdm
-
-from latentprog._extras import needs_extra
-from latentprog.cluster import RayCluster
-
-if TYPE_CHECKING:
-    from latentprog.cluster.workers import RayWorkers
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 Outcomes = Generator[tuple[str, Callable[[], Result]], None, None]
 """Each job's name, with a call that returns its result or raises its error."""
 
-Workers: TypeAlias = "int | RayWorkers"
-
 # So many failures in a row have a common cause, such as a full disk.
 MAX_FAILURES_IN_A_ROW = 10
 MAX_FAILURES_LISTED = 100
 
 
-class Work:
-    """What a worker keeps between jobs, such as a model. Its methods do the jobs.
+class Pool(Protocol):
+    """Workers in other processes."""
 
-    Each worker of a cluster gets a pickled copy, made before `start`.
-    """
-
-    def start(self) -> None:
-        """Load what the jobs need."""
-
-    def stop(self) -> None:
-        """Let go of what `start` took."""
-
-
-@contextmanager
-def open_workers(
-    work: Work,
-    cluster: RayCluster | None,
-    *,
-    most: int,
-    threads: int = 1,
-    uses_gpu: bool = False,
-    writes: Iterable[Path] = (),
-    progress: bool = True,
-) -> Iterator[Workers]:
-    """Workers that hold `work` for any number of calls of `map_jobs` with its methods.
-
-    Args:
-        work: It is started in each worker, or here if there is no cluster.
-        cluster: Where to start them.
-        most: How many the jobs can keep busy.
-        threads: How many jobs each runs at once.
-        uses_gpu: Whether each should have a GPU, if the cluster has any.
-        writes: Folders that they must all share with this process.
-        progress: Say what is started.
-    """
-    if cluster is None:
-        work.start()
-        try:
-            yield threads
-        finally:
-            work.stop()
-        return
-    if not isinstance(cluster, RayCluster):
-        raise TypeError(f"cluster must be a latentprog.RayCluster(...) or None, not {cluster!r}.")
-    with needs_extra("ray"):
-        from latentprog.cluster.workers import ray_workers
-
-    with ray_workers(work, cluster, most, threads, uses_gpu, writes, progress) as workers:
-        yield workers
+    def outcomes(
+        self, work: Callable[[Job], Result], jobs: Mapping[str, Job], groups: Mapping[str, str]
+    ) -> Outcomes[Result]: ...
 
 
 class Failures:
@@ -120,7 +69,7 @@ def map_jobs(
     jobs: Mapping[str, Job],
     *,
     description: str,
-    workers: Workers = 1,
+    workers: int | Pool = 1,
     progress: bool = True,
     groups: Mapping[str, str] | None = None,
     claims: Path | None = None,
@@ -132,10 +81,10 @@ def map_jobs(
     should store whatever must outlive it. A job whose worker died runs again.
 
     Args:
-        work: On a cluster, a method of the `Work` that the workers hold.
+        work: On a cluster, a method of the `Stage` that the workers hold.
         jobs: By a name that tells the user which one failed.
         description: Labels the progress bar.
-        workers: A number of threads, or what `open_workers` gave.
+        workers: A number of threads, or a cluster's workers.
         progress: Show the progress bar.
         groups: Each job's group, such as its task. A group goes to one worker of a cluster.
         claims: A folder of locks, through which single-threaded processes divide the same jobs.
@@ -196,7 +145,7 @@ class _Streak:
 def _outcomes(
     work: Callable[[Job], Result],
     jobs: Mapping[str, Job],
-    workers: Workers,
+    workers: int | Pool,
     groups: Mapping[str, str],
     claims: Path | None,
 ) -> Outcomes[Result]:

@@ -1,5 +1,6 @@
 """Does a model use the algorithm subspace when it predicts a program?"""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -7,24 +8,28 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
 
 from latentprog._files import PathLike
-from latentprog._jobs import map_jobs
+from latentprog.cluster.jobs import map_jobs
+from latentprog.equivalence.corpus.programs import Program, ProgramKey
 from latentprog.equivalence.embeddings import Embeddings
 from latentprog.equivalence.groups import group_sides
-from latentprog.equivalence.programs import Program, ProgramKey
 from latentprog.interventions.directions import (
+    Constant,
     Subspace,
     basis_of,
     check_model,
     random_basis,
     vectors_of,
+    widened,
 )
-from latentprog.interventions.experiment import Experiment, digest, generator_for
-from latentprog.interventions.patching_pass import losses
-from latentprog.interventions.tables import TaskResamples, with_interval
+from latentprog.interventions.edits import inside
+from latentprog.interventions.experiments.experiment import Experiment, digest, generator_for
+from latentprog.interventions.experiments.tables import TaskResamples, with_interval
 from latentprog.probes import ContrastivePCA
 from latentprog.recording import ActivationRecorder
+from latentprog.recording.models import Hidden, ResidualStream
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,6 +44,8 @@ EFFECTS = {
     "other less same": ("other", "same"),
 }
 MIN_TOKENS = 3
+# The start of a program is too short to depend on its algorithm, so it is context only.
+CONTEXT_SHARE = 0.25
 
 
 class PatchingResult(Experiment):
@@ -219,3 +226,39 @@ def _tokenize(recorder: ActivationRecorder, program: Program) -> list[int]:
             "to the model's context length. Leave it out."
         )
     return ids
+
+
+def losses(
+    stream: ResidualStream,
+    layer: int,
+    ids: Sequence[int],
+    donors: Float[np.ndarray, "donor d"],
+    basis: Float[np.ndarray, "rank d"],
+    control: Float[np.ndarray, "rank d"],
+) -> Float[np.ndarray, " condition"]:
+    """Nats a token: clean, with each donor in the subspace, and with each in the control.
+
+    The conditions share the blocks up to `layer`, where one sequence becomes a batch of them.
+    """
+
+    def branch(hidden: Hidden) -> Hidden:
+        state = widened(hidden)
+        gaps = Constant(donors).like(state)[:, None] - state
+        # The first token is an attention sink: its huge state is no part of any readout.
+        gaps[:, 0] = 0
+        moves = inside(gaps, Constant(basis).like(state))
+        aimless = inside(gaps, Constant(control).like(state))
+        matched = torch.nn.functional.normalize(aimless, dim=-1) * moves.norm(dim=-1, keepdim=True)
+        return torch.cat([state, state + moves, state + matched]).to(hidden.dtype)
+
+    tokens = torch.tensor([ids], device=stream.device)
+    n_scored = len(ids) - max(int(CONTEXT_SHARE * len(ids)), 2)
+    accepts = inspect.signature(type(stream.model).forward).parameters
+    options = {"use_cache": False, "logits_to_keep": n_scored}
+    with stream.evaluating(), stream.hooks({layer: branch}):
+        logits = stream.model(
+            tokens[:, :-1], **{name: value for name, value in options.items() if name in accepts}
+        ).logits
+    targets = tokens[0, -n_scored:].to(logits.device)
+    cross_entropy = torch.nn.functional.cross_entropy
+    return np.array([cross_entropy(own[-n_scored:].float(), targets).item() for own in logits])

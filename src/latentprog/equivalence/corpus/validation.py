@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from latentprog.equivalence.anonymizing import ENTRY_POINT
-from latentprog.equivalence.languages import LANGUAGES
-from latentprog.equivalence.names import captured, find_mentions, text_of
-from latentprog.equivalence.programs import Program, ProgramKey
+from latentprog.equivalence.corpus.anonymizing import ENTRY_POINT
+from latentprog.equivalence.corpus.languages import LANGUAGES
+from latentprog.equivalence.corpus.names import captured, find_mentions, text_of
+from latentprog.equivalence.corpus.programs import Program, ProgramKey
 
 _WORD = re.compile(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])")
 _COMMON_WORDS = {"and", "the", "for", "with", "from", ENTRY_POINT}

@@ -1,19 +1,19 @@
 """Does an agent write other programs when it is steered along a probe?"""
 
+import inspect
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
 
-from latentprog._files import PathLike
-from latentprog._jobs import map_jobs
+from latentprog._files import PathLike, as_path
 from latentprog.agents.local_model import LocalModel
+from latentprog.cluster.jobs import map_jobs
 from latentprog.horizon import HorizonResult
 from latentprog.interventions.directions import (
     Constant,
@@ -22,11 +22,10 @@ from latentprog.interventions.directions import (
     standard_step,
     stream_of,
 )
-from latentprog.interventions.editing import Edit
-from latentprog.interventions.experiment import Experiment, digest, generator_for
+from latentprog.interventions.edits import Edit
+from latentprog.interventions.experiments.experiment import Experiment, digest, generator_for
+from latentprog.interventions.experiments.tables import TaskResamples, with_interval
 from latentprog.interventions.positions import Chooser
-from latentprog.interventions.rollout_options import SteeredOptions
-from latentprog.interventions.tables import TaskResamples, with_interval
 from latentprog.probes.linear import LinearProbe
 from latentprog.recording.models import Hidden, ResidualStream
 from latentprog.trajectories.properties import PROPERTIES
@@ -110,7 +109,7 @@ def steering_experiment(
     environment: "EnvironmentChoice" = "bubblewrap",
     label_workers: int = 2,
     progress: bool = True,
-    **generation: Unpack[SteeredOptions],
+    **generation: Any,
 ) -> SteeringResult:
     """Run an agent unsteered, along a probe and along random directions, and label every run.
 
@@ -140,14 +139,15 @@ def steering_experiment(
         raise TypeError(
             f"Only a LocalModel can be steered as an agent, not a {type(model).__name__}."
         )
-    if unknown := sorted(generation.keys() - SteeredOptions.__optional_keys__):
+    if spreading := sorted(generation.keys() & {"cluster", "shard"}):
         raise TypeError(
-            f"steering_experiment steers and compares all its runs in this process, and takes no "
-            f"{unknown[0]!r}. It passes on {', '.join(sorted(SteeredOptions.__optional_keys__))}."
+            "steering_experiment steers and compares all its runs in this process, and takes no "
+            f"{spreading[0]!r}."
         )
+    inspect.signature(generate_runs).bind(model, tasks, out, **generation)  # before any write
     if not any(strengths) or not all(map(math.isfinite, strengths)):
         raise ValueError(f"strengths must be finite, and not all 0; got {strengths}.")
-    stream, folder, tasks = stream_of(model), Path(out).expanduser(), list(tasks)
+    stream, folder, tasks = stream_of(model), as_path(out), list(tasks)
     steps = _steps(stream, probes, name, layer, [task.id for task in tasks])
     tasks = [task for task in tasks if task.id in steps]
     settings = {

@@ -43,7 +43,7 @@ class Algorithm:
 
 
 @dataclass(frozen=True)
-class Task:
+class CorpusTask:
     """A task's contract and algorithms. Each case is (arguments, expected result)."""
 
     id: str

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from latentprog._arguments import as_tuple
-from latentprog._files import PathLike
+from latentprog._files import PathLike, as_path
 from latentprog._progress import delayed_bar
-from latentprog.equivalence.anonymizing import anonymize_with_call, parse_strictly
-from latentprog.equivalence.languages import find_language
-from latentprog.equivalence.programs import Program, Task
-from latentprog.equivalence.task_files import read_task_files
-from latentprog.equivalence.validation import Finding, find_leaks
+from latentprog.equivalence.corpus.anonymizing import anonymize_with_call, parse_strictly
+from latentprog.equivalence.corpus.languages import find_language
+from latentprog.equivalence.corpus.programs import CorpusTask, Program
+from latentprog.equivalence.corpus.task_files import read_task_files
+from latentprog.equivalence.corpus.validation import Finding, find_leaks
 
 if TYPE_CHECKING:
-    from latentprog.equivalence.checking import Failure
+    from latentprog.equivalence.corpus.checking import Failure
 
-BUILTIN_FOLDER = Path(__file__).parents[1] / "data" / "corpus"
+BUILTIN_FOLDER = Path(__file__).parents[2] / "data" / "corpus"
 MAX_SOURCE_CHARACTERS = 1_000_000
 
 
@@ -46,7 +46,7 @@ class ProgramCorpus:
         tasks: The description, algorithms and test cases of each task that came from a task file.
     """
 
-    def __init__(self, programs: Iterable[Program], tasks: Iterable[Task] = ()) -> None:
+    def __init__(self, programs: Iterable[Program], tasks: Iterable[CorpusTask] = ()) -> None:
         wanted = "Program objects, such as `ProgramCorpus.load(path)` gives"
         self.programs = as_tuple("programs", programs, Program, wanted)
         self.tasks = {task.id: task for task in tasks}
@@ -77,8 +77,8 @@ class ProgramCorpus:
             anonymize: False keeps names and comments, to measure how much they give away.
             progress: Show a progress bar if loading takes long.
         """
-        path = Path(path).expanduser()
-        tasks: list[Task] = []
+        path = as_path(path)
+        tasks: list[CorpusTask] = []
         if path.is_dir() or path.suffix == ".toml":
             tasks, programs = read_task_files(
                 list(path.glob("*.toml")) if path.is_dir() else [path]
@@ -126,7 +126,7 @@ class ProgramCorpus:
         Returns:
             One entry for each program that does not compile, crashes or gives a wrong result.
         """
-        from latentprog.equivalence.checking import check_programs
+        from latentprog.equivalence.corpus.checking import check_programs
 
         if untested := [task_id for task_id in self.task_ids if task_id not in self.tasks]:
             raise ValueError(f"Task {untested[0]!r} has no cases. Only TOML task files hold them.")

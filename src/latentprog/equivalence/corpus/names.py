@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from latentprog.equivalence.languages import CPP, PYTHON, RUST, Captures, Language
+from latentprog.equivalence.corpus.languages import CPP, PYTHON, RUST, Captures, Language
 
 if TYPE_CHECKING:
     from tree_sitter import Node

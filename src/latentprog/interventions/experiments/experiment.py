@@ -4,15 +4,15 @@ import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
 from latentprog._bundles import load_bundle, pack_frame, save_bundle, unpack_frame
-from latentprog._files import PathLike, StoredFormat
-from latentprog.interventions.tables import Summarised
+from latentprog._files import PathLike, StoredFormat, as_path
+from latentprog._provenance import check_resumable
+from latentprog.interventions.experiments.tables import Summarised
 
 EXPERIMENT_FORMAT = StoredFormat("latentprog.experiment", 1)
 
@@ -29,7 +29,7 @@ class Experiment(Summarised):
         """Write the settings and observations to one file in `folder`."""
         columns, arrays = pack_frame("observations", self.observations)
         header = {"settings": self.settings, "observations": columns}
-        save_bundle(Path(folder).expanduser() / self.file_name, EXPERIMENT_FORMAT, header, arrays)
+        save_bundle(as_path(folder) / self.file_name, EXPERIMENT_FORMAT, header, arrays)
 
     @classmethod
     def load(cls, folder: PathLike) -> Self:
@@ -41,21 +41,16 @@ class Experiment(Summarised):
 
     @classmethod
     def _read(cls, folder: PathLike) -> Self:
-        header, arrays = load_bundle(Path(folder).expanduser() / cls.file_name, EXPERIMENT_FORMAT)
+        header, arrays = load_bundle(as_path(folder) / cls.file_name, EXPERIMENT_FORMAT)
         return cls(header["settings"], unpack_frame("observations", header["observations"], arrays))
 
     @classmethod
     def _claim(cls, folder: PathLike, settings: dict[str, Any]) -> pd.DataFrame:
         """Mark the folder as this experiment's, and return what was already observed there."""
-        if not (Path(folder).expanduser() / cls.file_name).exists():
+        if not (as_path(folder) / cls.file_name).exists():
             cls(settings, pd.DataFrame()).save(folder)
         stored = cls._read(folder)
-        wanted = json.loads(json.dumps(settings))
-        if changed := [name for name in wanted if stored.settings.get(name) != wanted[name]]:
-            raise ValueError(
-                f"{folder} holds an experiment that differs in {', '.join(changed)}. Use the same "
-                "settings to resume, or another folder."
-            )
+        check_resumable(stored.settings, settings, f"{folder} holds another experiment")
         return stored.observations
 
 

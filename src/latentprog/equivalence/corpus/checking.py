@@ -12,10 +12,10 @@ from pathlib import Path
 from string import Template
 
 from latentprog import labeling
-from latentprog._jobs import map_jobs
-from latentprog.equivalence.harnesses import HARNESSES, MARK, includes_of
-from latentprog.equivalence.programs import Program, ProgramKey, Task
-from latentprog.equivalence.task_files import call_expression
+from latentprog.cluster.jobs import map_jobs
+from latentprog.equivalence.corpus.harnesses import HARNESSES, MARK, includes_of
+from latentprog.equivalence.corpus.programs import CorpusTask, Program, ProgramKey
+from latentprog.equivalence.corpus.task_files import call_expression
 
 BUILD_SECONDS = 600
 RUN_SECONDS = 30
@@ -45,7 +45,7 @@ class _Unit:
 
 
 def check_programs(
-    programs: Sequence[Program], tasks: Mapping[str, Task], *, workers: int, progress: bool
+    programs: Sequence[Program], tasks: Mapping[str, CorpusTask], *, workers: int, progress: bool
 ) -> list[Failure]:
     """The first failure of each program that has one."""
     batches: dict[str, list[_Unit]] = defaultdict(list)

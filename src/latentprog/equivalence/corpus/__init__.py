@@ -1,0 +1,1 @@
+"""Programs in several languages: reading, anonymising, validating and running them."""

@@ -1,0 +1,1 @@
+"""What monitoring buys, and what steering and patching change. Each ends in a result."""

@@ -1,0 +1,227 @@
+"""A recording: find what is left to do, check all of it, then record task by task."""
+
+import dataclasses
+import shutil
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from latentprog._provenance import as_stored
+from latentprog.cluster import RayCluster
+from latentprog.cluster.jobs import Failures, map_jobs
+from latentprog.cluster.stage import Stage, Workers
+from latentprog.recording.checks import check_vocabulary, dtype_name
+from latentprog.recording.forward import ChunkSize, Forward
+from latentprog.recording.handle import ModelHandle
+from latentprog.recording.planning import Plan, Planner, RowRule
+from latentprog.recording.prefixes import read_contexts
+from latentprog.recording.run_files import DamagedFileError, RunInfo, remove_abandoned_writes
+from latentprog.recording.settings import SETTINGS_FILE, StoreSettings
+from latentprog.recording.store import ActivationStore
+from latentprog.trajectories import Trajectory, TrajectoryDataset
+
+TooLong = Literal["error", "truncate", "skip"]
+
+INDEX_BYTES_PER_ROW = 48  # its step, its position and its piece of text
+LONG_RUN_REMEDY = (
+    'Pass too_long="truncate" to keep the rows that fit, or too_long="skip" to leave such runs out.'
+)
+
+
+@dataclass
+class RecordingStage(Stage):
+    """A model, the rule that picks its rows, and the folder of their store."""
+
+    handle: ModelHandle
+    layers: Sequence[int]
+    chunk_size: ChunkSize
+    planner: Planner
+    rule: RowRule
+    path: Path
+
+    def run(
+        self,
+        runs: TrajectoryDataset,
+        too_long: TooLong,
+        cluster: RayCluster | None,
+        progress: bool,
+    ) -> ActivationStore:
+        """See `ActivationRecorder.record`."""
+        task_of = {run.id: run.task_id or run.id for run in runs}
+        with (
+            Failures() as failures,
+            self.on_workers(
+                cluster,
+                most=len(set(task_of.values())),
+                uses_gpu=True,
+                writes=[self.path / "rows"],
+                progress=progress,
+            ) as workers,
+        ):
+            settings = workers.ask(self.settings)
+            todo = list(runs)
+            if (self.path / SETTINGS_FILE).exists():
+                store = ActivationStore.open(self.path)
+                if store.settings.options is None and len(store):
+                    raise ValueError(f"{store.path} holds rows made elsewhere. Use another folder.")
+                store.settings.check_agrees(settings, store.path)
+                if not (todo := self._unrecorded(workers, store, runs, too_long)):
+                    return store
+
+            # Someone is there to mend a local call at once. A job in a queue should do what it can.
+            later = failures if cluster or runs.shard else None
+            by_id = {run.id: run for run in todo}
+            plans = workers.map(self.plan, by_id, "Rendering", groups=task_of, failures=later)
+            long = [plan.info for plan in plans.values() if plan.info.cut_at]
+            if long and too_long == "error":
+                ids, limit = [info.run_id for info in long], self.rule.max_tokens
+                problem = f"longer than the context of {limit} tokens"
+                if later is None:
+                    raise ValueError(
+                        f"{len(ids)} of the runs are {problem}: {ids[:10]}. Nothing was recorded. "
+                        + LONG_RUN_REMEDY
+                    )
+                errors = {i: ValueError(f"Run {i!r} is {problem}. {LONG_RUN_REMEDY}") for i in ids}
+                later.add(errors, f"{len(ids)} runs are too long.")
+
+            store = ActivationStore.create(self.path, exist_ok=True, **settings.known())
+            for info in long if too_long != "truncate" else ():
+                del plans[info.run_id]
+                if too_long == "skip":
+                    store.skip(info)
+            _state_needs(store, list(plans.values()), progress)
+            remove_abandoned_writes(store.path / "rows")
+            tasks: dict[str, list[Plan]] = {}
+            for run_id, plan in plans.items():
+                tasks.setdefault(task_of[run_id], []).append(plan)
+            workers.map(self.record, tasks, "Recording", claims=store.path / "locks")
+            return store
+
+    def _unrecorded(
+        self,
+        workers: Workers,
+        store: ActivationStore,
+        runs: TrajectoryDataset,
+        too_long: TooLong,
+    ) -> list[Trajectory]:
+        """The runs that a store lacks or holds damaged. Those that it holds must match."""
+        held = {run.id: run.id for run in runs if run.id in store}
+        found = workers.map(self.verify, held, "Verifying")
+        for run_id, info in found.items():
+            if isinstance(info, Path):
+                warnings.warn(f"{info} is damaged, so it is recorded again.", stacklevel=4)
+                info.unlink(missing_ok=True)
+                del held[run_id]
+            elif info.cut_at and too_long != "truncate":
+                raise ValueError(
+                    f"The store at {store.path} holds run {run_id!r} truncated to {info.cut_at} "
+                    'tokens. Pass too_long="truncate" again, or use another folder.'
+                )
+        store.check_matches(runs[run_id] for run_id in held)
+        return [run for run in runs if run.id not in held]
+
+    def start(self) -> None:
+        stream = self.handle.stream
+        self._forward = Forward(stream, self.layers, self.chunk_size)
+        # A pass over one token: the stream's dtype need not be that of the weights.
+        sample = self._forward.read(np.zeros((1, 1), int), torch.clone)[-1]
+        options: dict[str, Any] = dataclasses.asdict(self.rule) | {
+            "chat_template": self.planner.template_hash,
+            "rope": getattr(stream.config, "rope_parameters", None),
+        }
+        self._settings = StoreSettings(
+            model=stream.name,
+            revision=self.handle.revision,
+            model_fingerprint=stream.fingerprint,
+            tokenizer=self.planner.codec.tokenizer.name_or_path or None,
+            vocabulary_hash=self.planner.vocabulary_hash,
+            layers=tuple(self.layers),
+            width=sample.shape[-1],
+            dtype=dtype_name(sample.dtype),
+            stride=options.pop("stride"),
+            options=as_stored(options),
+        )
+
+    def settings(self, _: None) -> StoreSettings:
+        return self._settings
+
+    def verify(self, run_id: str) -> RunInfo | Path:
+        """How a stored run was recorded, or the path of its file if that is damaged."""
+        try:
+            return self._store.verify(run_id)
+        except DamagedFileError as error:
+            return error.path
+
+    def plan(self, run: Trajectory) -> Plan:
+        plan = self.planner.plan(run, self.rule)
+        for step in plan.steps:
+            check_vocabulary(step.added, self._forward.stream.config, f"Run {run.id!r}")
+        return plan
+
+    def record(self, plans: Sequence[Plan]) -> None:
+        """Record those of a task's runs that the store lacks."""
+        try:
+            self._record_together(plans)
+            return
+        except (ValueError, torch.OutOfMemoryError):
+            if len(plans) == 1:
+                raise
+        # One run that overflows or does not fit must not cost the task's others.
+        alone = {plan.info.run_id: [plan] for plan in plans}
+        map_jobs(self._record_together, alone, description="The task's runs", progress=False)
+
+    @cached_property
+    def _store(self) -> ActivationStore:
+        store = ActivationStore.open(self.path)
+        store.settings.check_agrees(self._settings, self.path)  # nodes may differ
+        return store
+
+    def _record_together(self, plans: Sequence[Plan]) -> None:
+        """Read the runs together, and write each one the moment that its last row is known."""
+        store = self._store
+        plans = [plan for plan in plans if plan.info.run_id not in store]
+        contexts = [plan.contexts() for plan in plans]
+        owners = [run for run, own in enumerate(contexts) for _ in own]
+        parts: list[dict[int, torch.Tensor]] = [{} for _ in plans]
+
+        def write(plan: Plan, rows: torch.Tensor) -> None:
+            layers = dict(zip(self.layers, rows, strict=True))
+            store.write(plan.info, layers, plan.row_steps, plan.row_positions, plan.texts)
+
+        for plan in plans:
+            if not plan.texts:
+                write(plan, torch.empty(len(self.layers), 0, store.width, dtype=store.dtype))
+        for index, rows in read_contexts(self._forward, [c for own in contexts for c in own]):
+            run = owners[index]
+            parts[run][index] = rows
+            if len(parts[run]) == len(contexts[run]):
+                write(plans[run], torch.cat([parts[run].pop(i) for i in sorted(parts[run])], dim=1))
+
+
+def _state_needs(store: ActivationStore, plans: Sequence[Plan], progress: bool) -> None:
+    """Say what is about to be recorded, and refuse if the disk cannot hold it."""
+    n_rows = sum(len(plan.texts) for plan in plans)
+    needed = n_rows * (len(store.layers) * store.width * store.dtype.itemsize + INDEX_BYTES_PER_ROW)
+    free = shutil.disk_usage(store.path).free
+    size = partial(tqdm.format_sizeof, suffix="B")
+    space = f"{size(needed)} of disk space at {store.path}, where {size(free)} is free"
+    if needed > free:
+        raise OSError(f"Recording needs {space}. Use another disk, fewer layers or more stride.")
+    if progress and plans:
+        sources = Counter(plan.info.rendering for plan in plans)
+        n_cut = sum(bool(plan.info.cut_at) for plan in plans)
+        print(
+            f"Recording {len(plans):,} runs ({n_cut:,} truncated; token ids: "
+            f"{', '.join(f'{n:,} {source}' for source, n in sources.items())}): {n_rows:,} rows "
+            f"× {len(store.layers)} layers in {store.settings.dtype}. This needs {space}.",
+            file=sys.stderr,
+        )
