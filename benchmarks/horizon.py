@@ -7,7 +7,6 @@ import argparse
 import resource
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -19,7 +18,6 @@ from scipy.stats import norm
 from timing import print_machine, timed
 
 import latentprog as lp
-from latentprog.horizon import fold
 from latentprog.trajectories import Message
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -63,39 +61,16 @@ def simulated_study(path, n_runs, width, layers, properties):
 
 
 def timed_sweep(store, runs, **options):
-    """The seconds in all, and those of them that the solver spent on training rows."""
-    fit_probes, fitting = fold.fit_probes, 0.0
-
-    def timed_fit(*arguments, validate=None, **keywords):
-        nonlocal fitting
-
-        def timed_validate(fit):
-            nonlocal fitting
-            seconds, scores = timed(lambda: validate(fit))
-            fitting -= seconds
-            return scores
-
-        start = time.perf_counter()
-        fit = fit_probes(*arguments, validate=validate and timed_validate, **keywords)
-        fitting += time.perf_counter() - start
-        return fit
-
-    fold.fit_probes = timed_fit
-    try:
-        total, _ = timed(lambda: lp.HorizonSweep(**options).run(store, runs, progress=False))
-    finally:
-        fold.fit_probes = fit_probes
-    return total, fitting
+    return timed(lambda: lp.HorizonSweep(**options).run(store, runs, progress=False))[0]
 
 
 def controls(folder, arguments):
     study = simulated_study(folder / "store", 100, 576, layers=5, properties=4)
     options = {"k_max": arguments.k_max}
-    pooled, fitting = timed_sweep(*study, matched=False, baselines=False, resamples=1, **options)
-    total, all_fitting = timed_sweep(*study, **options)
+    pooled = timed_sweep(*study, matched=False, baselines=False, resamples=1, **options)
+    total = timed_sweep(*study, **options)
     print(f"100,000 × 576 × 5 layers, 4 properties, {options}")
-    print(f"  pooled probes alone: {pooled:.1f} s, of which fitting {fitting:.1f} s")
-    print(f"  the default sweep: {total:.1f} s, of which fitting {all_fitting:.1f} s")
+    print(f"  pooled probes alone: {pooled:.1f} s; the default sweep: {total:.1f} s")
     print(f"  what the defaults add is {(total - pooled) / pooled:.2f}× the pooled probes")
 
 
@@ -104,8 +79,9 @@ def sweep_from_disk(folder, k_max):
         lp.ActivationStore.open(folder / "store"),
         lp.TrajectoryDataset.load(folder / "runs.jsonl", progress=False),
     )
-    total, fitting = timed_sweep(store, runs, k_max=k_max)
-    return total, fitting, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return timed_sweep(store, runs, k_max=k_max), resource.getrusage(
+        resource.RUSAGE_SELF
+    ).ru_maxrss / 1e6
 
 
 def scale(folder, arguments):
@@ -115,10 +91,10 @@ def scale(folder, arguments):
         if not (study / "runs.jsonl").exists():
             simulated_study(study / "store", n_runs, 2048, 1, 1)[1].save(study / "runs.jsonl")
         with ProcessPoolExecutor(1, get_context("spawn")) as process:  # for its own peak memory
-            total, fitting, peak = process.submit(sweep_from_disk, study, arguments.k_max).result()
+            total, peak = process.submit(sweep_from_disk, study, arguments.k_max).result()
         seconds.append(total)
         print(f"{n_runs * 1000:,} × 2,048, k_max={arguments.k_max}: {total:.1f} s", end=" ")
-        print(f"({total / seconds[0]:.1f}×), of which fitting {fitting:.1f} s; peak {peak:.2f} GB")
+        print(f"({total / seconds[0]:.1f}×); peak {peak:.2f} GB")
 
 
 def null(folder, arguments):

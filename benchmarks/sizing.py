@@ -17,7 +17,9 @@ from timing import print_machine, timed
 
 import latentprog as lp
 from latentprog.demo import DEMO_MODEL
-from latentprog.horizon.features import read_texts
+from latentprog.horizon.baselines import read_sources
+from latentprog.horizon.observer import observer_inputs
+from latentprog.horizon.text import Documents
 from latentprog.horizon.timeline import Timeline
 from latentprog.recording.planning import Planner, RowRule
 
@@ -33,6 +35,11 @@ def kept_bytes(call):
     return size
 
 
+def counted(timeline):
+    sources = read_sources(observer_inputs("next_step"), timeline, progress=False)
+    return [source.counts for source in sources.values() if isinstance(source, Documents)]
+
+
 def text(folder, arguments):
     """The work that grows with the transcripts, on real runs and with no model."""
     runs = lp.TrajectoryDataset.load(arguments.runs, progress=False)
@@ -40,7 +47,7 @@ def text(folder, arguments):
     timeline = Timeline(lp.ActivationStore.create(folder), runs, ["regression"], "next_step")
     stages = {
         "rendering": lambda: [planner.plan(run, RULE) for run in runs],
-        "the text baselines' counts": lambda: read_texts(timeline, progress=False),
+        "the text baselines' counts": lambda: counted(timeline),
     }
     plans = stages["rendering"]()
     tokens = sum(plan.steps[-1].kept + len(plan.steps[-1].added) for plan in plans if plan.steps)
@@ -71,7 +78,7 @@ def rows(folder, arguments):
     """As many rows as the paper's largest data set, but narrow, for the memory that they take."""
     simulated_study(folder / "store", 7600, 32, 1, 4)[1].save(folder / "runs.jsonl", progress=False)
     with ProcessPoolExecutor(1, get_context("spawn")) as process:  # for its own peak memory
-        peak = process.submit(sweep_from_disk, folder, 15).result()[2]
+        peak = process.submit(sweep_from_disk, folder, 15).result()[1]
     print(f"7,600,000 rows × 32, 4 properties, k_max=15: peak {peak:.1f} GB")
 
 

@@ -5,7 +5,8 @@
 The question is whether a model's residual stream tells, partway through a run, that the run will
 resolve its task. Unless `--model` is the model that wrote the runs, this is one model reading
 another's runs: the result is about the reader, and says nothing of what the writer knew. Only each
-run's first `--max-tokens` tokens are read. Run it again to resume.
+run's first `--max-tokens` tokens are read. The summary and the report say both. Run it again
+to resume.
 """
 
 import argparse
@@ -27,12 +28,6 @@ def main() -> None:
 
     runs = lp.TrajectoryDataset.load(options.folder).with_outcomes(options.outcomes)
     print(runs.summary("model").T)
-    writers = ", ".join(sorted({run.model or "an unnamed model" for run in runs}))
-    scope = (
-        f"{options.model} reads runs that {writers} wrote, "
-        f"truncated to their first {options.max_tokens:,} tokens"
-    )
-    print(scope)
 
     recorder = lp.ActivationRecorder(options.model, layers=options.layers)
     store = recorder.record(
@@ -40,10 +35,9 @@ def main() -> None:
     )
     # `resolved` has one value a run, so there is no later label to look ahead to.
     result = lp.HorizonSweep(k_max=0, folds=5).run(store, runs)
-    print(result)
+    print(result, result.by_step("resolved"), sep="\n\n")
     result.save(options.out / "results")
     result.report(options.out / "report.html")
-    (options.out / "scope.txt").write_text(f"{scope}.\n", encoding="utf-8")
     print(f"Wrote {options.out / 'report.html'}")
 
 

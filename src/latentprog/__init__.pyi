@@ -25,6 +25,7 @@ from .labeling import Task as Task
 from .probes import ContrastivePCA as ContrastivePCA
 from .probes import ContrastiveProbe as ContrastiveProbe
 from .probes import LinearProbe as LinearProbe
+from .probes import MeanDifferenceProbe as MeanDifferenceProbe
 from .recording import ActivationRecorder as ActivationRecorder
 from .recording import ActivationStore as ActivationStore
 from .trajectories import Trajectory as Trajectory

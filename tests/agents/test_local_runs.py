@@ -124,7 +124,7 @@ def test_runs_depend_on_the_seed_and_not_on_the_workers(tmp_path):
 
 def test_resuming_with_other_settings_is_refused(tmp_path):
     generate(local(), tmp_path)
-    with pytest.raises(ValueError, match=r"temperature was 1\.0 and is now 0\.5"):
+    with pytest.raises(ValueError, match=r"temperature is 1\.0 there, but 0\.5 here"):
         generate(local(temperature=0.5), tmp_path, n_rollouts=2)
     with pytest.raises(ValueError, match="prompts was"):
         generate(local(), tmp_path, actions=Rewrite(system_template="Other."))

@@ -103,7 +103,9 @@ print(ray.is_initialized())
 def test_the_cluster_listens_on_loopback_alone(tmp_path):
     work = Whereabouts(tmp_path)
     with work.on_workers(RayCluster(), most=2, progress=False) as workers:
-        map_jobs(work.locate, {"a": 2, "b": 2}, description="", workers=workers.pool, progress=False)
+        map_jobs(
+            work.locate, {"a": 2, "b": 2}, description="", workers=workers.pool, progress=False
+        )
         hosts = set()
         for process in (me := psutil.Process(os.getpid()), *me.children(recursive=True)):
             try:

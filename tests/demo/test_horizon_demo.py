@@ -21,7 +21,7 @@ def test_the_quick_demo_reads_real_runs_starts_no_sandbox_and_reuses_its_rows(tm
     assert set(result.settings.properties) == set(lp.trajectories.PROPERTIES)
     now = result.to_frame().query("analysis == 'current' and property == 'full_correctness'")
     assert now.set_index("predictor").auc["last output"] > 0.9  # it states the test results
-    for name in ("auc_by_layer", "auc_by_horizon", "matched_auc"):
+    for name in ("three_horizons", "auc_by_layer", "auc_by_horizon", "matched_auc"):
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
     assert result.examples[0].id in (tmp_path / "report.html").read_text()
 

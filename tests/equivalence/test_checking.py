@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 import latentprog as lp
-from latentprog.equivalence import checking
+from latentprog.equivalence.corpus import checking
 
 TASK = """
 description = "The second item."

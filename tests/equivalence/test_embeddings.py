@@ -84,7 +84,7 @@ def test_refuses_a_folder_of_other_embeddings(corpus, tmp_path):
     saved = embed(recorder(), corpus, folder)
     with pytest.raises(ValueError, match="model_fingerprint is"):
         embed(recorder(seed=1), corpus, folder)
-    with pytest.raises(ValueError, match=r"layers is \(0, 1, 2, 3, 4\) there and \(2,\) here"):
+    with pytest.raises(ValueError, match=r"layers is \[0, 1, 2, 3, 4\] there, but \[2\] here"):
         embed(recorder(layers=[2]), corpus, folder)
     with pytest.raises(ValueError, match="template is"):
         embed(recorder(), corpus, folder, template="{source}")

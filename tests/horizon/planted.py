@@ -63,3 +63,8 @@ def row_table(store, runs):
     x = np.concatenate([store.rows(run.id, SIGNAL_LAYER) for run in runs])
     rows = [(r, r.task_id, t, r.labels("solved")[t]) for r in runs for t in store.steps(r.id)]
     return x, pd.DataFrame(rows, columns=["run", "task", "t", "label"])
+
+
+def flat(shown):
+    """A summary on one line."""
+    return " ".join(str(shown).split())

@@ -6,7 +6,7 @@ import latentprog as lp
 from latentprog.horizon import BASELINES
 from latentprog.horizon.timeline import Timeline
 from latentprog.trajectories import Message
-from tests.horizon.planted import K_MAX, cell, row_table, sweep
+from tests.horizon.planted import K_MAX, cell, flat, row_table, sweep
 
 
 def with_text(run, prompt, output_after):
@@ -64,7 +64,7 @@ def test_text_baselines_read_the_prompt_and_only_outputs_already_seen(study):
     assert cell(result, "matched", 1, "last output").auc == 0.5  # that output is yet to come
     assert cell(result, "current", 0, "prompt only (text)").auc > 0.6
     assert cell(result, "matched", 1, "prompt only (text)").auc == 0.5
-    assert "last output, AUC 1.00" in str(result)
+    assert "no better than the last output (1.00)" in flat(result)
 
 
 def test_shuffles_lose_the_signal_on_average(study):

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import latentprog as lp
 from latentprog.trajectories import ProgramVersion
-from tests.horizon.planted import SIGNAL_LAYER, cell, planted_study, row_table, sweep
+from tests.horizon.planted import SIGNAL_LAYER, cell, flat, planted_study, row_table, sweep
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -43,7 +43,7 @@ def test_one_rollout_a_task_leaves_the_matched_horizon_undefined(study):
     horizon = result.horizon("solved")
     assert (horizon.pooled, horizon.matched) == (3, None)
     assert "no matched pair" in horizon.reason
-    assert "one rollout a task (60 runs)" in " ".join(str(result).split())
+    assert "one rollout a task (60 runs)" in flat(result)
 
 
 def test_an_outcome_is_the_same_label_at_every_horizon(study):
@@ -53,36 +53,58 @@ def test_an_outcome_is_the_same_label_at_every_horizon(study):
     assert result.horizon("solved").matched is None
 
 
-def test_the_summary_gives_the_tables_figures(result):
-    now, text = cell(result, "current", 0), str(result)
-    assert f"AUC {now.auc:.2f} [{now.auc_low:.2f}, {now.auc_high:.2f}] on 9 tasks" in text
-    assert "solved (layer 2)" in text
-    assert "pooled horizon   ≥ 3" in text
-    assert "matched horizon  ≥ 2" in text  # the next k is underpowered
+def test_the_summary_leads_with_a_sentence_and_gives_the_tables_figures(result):
+    now, horizon, text = cell(result, "current", 0), result.horizon("solved"), flat(result)
+    assert f"solved: Reads the present program (AUC {now.auc:.2f})" in text
+    assert "Looks at least 2 steps ahead, beyond the observer." in text
+    auc = f"{now.auc:.2f} [{now.auc_low:.2f}, {now.auc_high:.2f}]"
+    # The next k is underpowered, so each horizon is a lower bound.
+    assert f"solved 2 {auc} * ≥ 2 ≥ 2 ≥ 3 {horizon.largest_gain:.3f} at k=3" in text
+    assert "The runs have no text" in text
 
 
 def test_a_probe_that_does_not_converge_is_flagged(study):
     with pytest.warns(ConvergenceWarning):
         result = sweep(*study, max_iter=0, baselines=False)
     assert not cell(result, "current", 0).converged
-    assert "did not converge" in " ".join(str(result).split())
+    assert "did not converge" in flat(result)
 
 
 def test_a_saved_result_loads_whole(result, tmp_path):
     result.save(tmp_path)
     loaded = lp.HorizonResult.load(tmp_path)
-    for table in ("scores", "reliability", "step_scores"):
+    for table in ("scores", "reliability", "step_scores", "observer_weights"):
         pd.testing.assert_frame_equal(getattr(loaded, table), getattr(result, table))
     for field in ("settings", "source", "split", "examples"):
         assert getattr(loaded, field) == getattr(result, field)
     np.testing.assert_equal(vars(loaded.probe("solved", 2)), vars(result.probe("solved", 2)))
 
 
-def test_opens_version_1():
+def test_opens_version_1(tmp_path):
     result = lp.HorizonResult.load(FIXTURES / "horizon-result-v1")
     assert result.horizon("solved").layer == result.probe("solved").layer == SIGNAL_LAYER
     assert cell(result, "current", 0).auc > 0.7
     assert len(result.examples[0].steps) == 6
+    horizon = result.horizon("solved")
+    assert horizon.controlled is None and horizon.pooled is not None
+    assert "no controlled horizon" in horizon.explained_by
+    assert "no controlled horizon" in flat(result)
+    for refused in (lambda: result.compare(result), lambda: result.by_step("solved")):
+        with pytest.raises(ValueError, match="earlier release"):
+            refused()
+
+    # Saved again, it is still the same result, and still knows what it lacks.
+    result.save(tmp_path)
+    again = lp.HorizonResult.load(tmp_path)
+    assert (str(again), again.examples) == (str(result), result.examples)
+    assert "no controlled horizon" in again.report(tmp_path / "report.html").read_text()
+
+
+def test_opens_version_2():
+    result = lp.HorizonResult.load(FIXTURES / "horizon-result-v2")
+    assert (result.horizon("solved").controlled, result.horizon("solved").pooled) == (0, 1)
+    assert result.by_step("resolved").to_frame()["tasks"][0] > 0
+    assert not result.compare(result).to_frame()["difference"].any()
 
 
 def test_a_sweep_resumes_and_never_reuses_what_changed(study, result, tmp_path):

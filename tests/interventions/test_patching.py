@@ -114,7 +114,7 @@ def test_an_interrupted_experiment_resumes_to_the_same_result(planted, tmp_path)
     assert "2 of 10 tasks" in repr(PatchingResult.load(tmp_path))
     assert run(planted, out=tmp_path, rank=1).observations.equals(whole.observations)
     assert len(counts) == 10 + 32
-    with pytest.raises(ValueError, match="differs in subspace"):
+    with pytest.raises(ValueError, match="another experiment: subspace is"):
         run(planted, out=tmp_path, subspace=CAUSAL)
 
 

@@ -89,7 +89,7 @@ def test_each_task_gets_a_probe_that_never_saw_it_and_a_control_of_the_same_norm
     shifts.clear()
     again = steering_experiment(*arguments, name="solved", strengths=[-3], **OPTIONS)
     assert not shifts and again.observations.equals(first.observations)
-    with pytest.raises(ValueError, match="differs in seed"):
+    with pytest.raises(ValueError, match="seed is 0 there, but 1 here"):
         steering_experiment(*arguments, name="solved", seed=1, **OPTIONS)
 
 

@@ -60,7 +60,7 @@ def test_each_resample_equals_scoring_the_repeated_rows(seed, monkeypatch):
 def test_matched_wins_equal_counting_pairs(seed):
     y, p, weights, tasks = sample(seed)
     strata = tasks * 5 + np.random.default_rng(seed).integers(4, size=len(y))
-    wins, pairs = ranking.matched_wins(Cases(y == 1, p, weights, tasks), strata, 12)
+    wins, pairs = ranking.matched_wins(Cases(y == 1, p, weights, tasks, strata), 12)
     pair = np.outer(weights * y, weights * (1 - y)) * (strata[:, None] == strata)
     credit = (p[:, None] > p) + (p[:, None] == p) / 2
     np.testing.assert_allclose(pairs, np.bincount(tasks, pair.sum(1)), atol=1e-9)

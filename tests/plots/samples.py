@@ -38,7 +38,7 @@ def with_transcripts(result, *transcripts, rows=3):
 
     def step(index, text):
         return ExampleStep(
-            pieces=[text] * rows,
+            pieces=[*[text] * rows, "unread"],
             output=text,
             is_edit=index % 4 == 1,
             probabilities={n: coins.random(rows).round(3).tolist() for n in ("solved", AWKWARD)},

@@ -17,7 +17,10 @@ COMPARING = [
     plots.auc_by_horizon,
     plots.matched_auc,
     plots.reliability,
+    plots.three_horizons,
+    plots.gain_by_horizon,
 ]
+NEED_MATCHING = [plots.matched_auc, plots.three_horizons, plots.gain_by_horizon]
 
 
 def points(lines):
@@ -92,6 +95,24 @@ def test_matched_panels_give_the_horizon_and_the_same_outcome_pairs():
     assert points([line(axes, "probe, same outcome")]) == pairs(alike.dropna(subset="auc_low"), "k")
 
 
+def test_three_horizons_draws_each_and_what_its_control_removed():
+    axes, horizon = plots.three_horizons(swept()).axes[0], swept().horizon("solved")
+    bars = [
+        (bar.get_x(), bar.get_x() + bar.get_width(), bool(bar.get_hatch())) for bar in axes.patches
+    ]
+    kept = [end for _, end, is_removed in bars if not is_removed]
+    assert kept == [horizon.pooled, horizon.matched, horizon.controlled]
+    assert (horizon.matched, horizon.pooled, True) in bars
+    assert "persistence, task, writer and step" in words(axes)
+
+
+def test_gains_draw_the_table():
+    axes = plots.gain_by_horizon(swept()).axes[0]
+    for label, analysis in (("the probe's score", "controlled"), ("its news", "news")):
+        rows = rows_of(swept(), "solved", analysis).query("k > 0").dropna(subset="gain_low")
+        assert points([line(axes, label)]) == pairs(rows, "k", "gain") != set()
+
+
 def test_best_layer_puts_each_score_on_its_own_row():
     axes = plots.best_layer_auc(swept()).axes[0]
     labels = [label.get_text() for label in axes.get_yticklabels()]
@@ -132,7 +153,7 @@ def test_results_of_different_shapes_are_compared_under_any_name(plot):
     bare = swept(0, ("solved",), matched=False, baselines=False, layers=(2,))
     shown = words(draw(plot({AWKWARD: bare, "full": swept()})))
     assert shown.count(AWKWARD) >= 2 and "full" in shown
-    assert ("matched=False" in shown) == (plot is plots.matched_auc)
+    assert ("matched=False" in shown) == (plot in NEED_MATCHING)
     with pytest.raises(ValueError, match="nothing to draw"):
         plot({})
 

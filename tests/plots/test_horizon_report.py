@@ -63,10 +63,13 @@ def each(page, selector, expression):
 
 
 def test_the_report_has_the_summary_figures_and_tables(page, result):
-    assert page.text_content("#section-1 pre") == repr(result)
-    assert each(page, "img", "e.naturalWidth > 0") == [True] * 5
+    lead, table, notes = result._summary()
+    assert each(page, "#section-1 p", "e.textContent") == [*filter(None, lead), *notes]
+    assert each(page, "#section-1 th", "e.textContent") == list(table.columns)
+    assert each(page, "img", "e.naturalWidth > 0") == [True] * 7
+    assert result.horizon("solved").explained_by in page.text_content("#section-2")
     rows = each(page, "tr", "[...e.cells].map(cell => cell.textContent)")
-    position = next(row for row in rows if row[0] == "position")
+    position = next(row for row in rows if row[-1] == result.baselines["position"])
     for analysis, k, column in (("current", 0, 1), ("pooled", 1, 3), ("matched", 1, 5)):
         cell = rows_of(result, "solved", analysis, "position").iloc[k]
         shown = re.findall(r"[-+]?\d\.\d+", " ".join(position[column : column + 2]))
@@ -119,6 +122,19 @@ def test_clicking_a_step_of_a_long_run_scrolls_to_it(page, width):
     assert page.locator(".step").nth(73).bounding_box()["y"] == pytest.approx(top, abs=2)
     page.wait_for_selector("#steps button:nth-child(74).in-view")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_the_output_stands_under_the_label_that_it_reports(page):
+    headings = each(page, ".step h3", "e.textContent")
+    assert [re.search(r"before this step: label (.)", text)[1] for text in headings] == list(
+        "00111"
+    )
+    above_outputs = each(page, ".step details", "e.previousElementSibling.textContent")
+    assert above_outputs == [f"After this step: label {y}" for y in (0, 1, 1, 1, "unknown")]
+
+
+def test_text_that_no_row_read_is_not_shaded(page):
+    assert each(page, ".written", "e.lastChild.nodeName + e.lastChild.data") == ["#textunread"] * 5
 
 
 def test_a_run_without_text_shows_its_rows_as_cells(page, result):

@@ -30,5 +30,10 @@ def test_from_runs_and_outcomes_to_a_report(tmp_path, monkeypatch):
 
     table = HorizonResult.load("out/results").scores
     assert table.query("predictor == 'probe' and analysis == 'current'")["auc"].min() > 0.9
-    assert "resolved" in Path("out/report.html").read_text(encoding="utf-8")
-    assert "runs that writer wrote, truncated" in Path("out/scope.txt").read_text()
+    report = Path("out/report.html").read_text(encoding="utf-8")
+    assert "writer wrote 20 of the runs" in report and "20 of the runs were truncated" in report
+
+    monkeypatch.setattr("sys.argv", ["example", "runs", "outcomes.csv", "out/activations"])
+    found = runpy.run_path(str(EXAMPLE.with_name("own_baseline_and_probe.py")))
+    assert "habits" in found["linear"].baselines
+    assert "MLPClassifier" in found["nonlinear"].settings.probe

@@ -7,7 +7,7 @@ catch: an ignore that is not needed is an error too.
 # pyright: reportUnnecessaryTypeIgnoreComment=true
 
 from pathlib import Path
-from typing import assert_type
+from typing import Any, assert_type
 
 import numpy as np
 import pandas as pd
@@ -32,7 +32,12 @@ def horizons(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None
     store = assert_type(recorder.record(runs, "activations/", stride=5), lp.ActivationStore)
     result = assert_type(lp.HorizonSweep(k_max=15).run(store, runs), lp.HorizonResult)
     assert_type(result.horizon("solved").matched, int | None)
-    assert_type(result.probe("solved", k=0), lp.LinearProbe)
+    assert_type(result.horizon("solved").controlled, int | None)
+    assert_type(result.probe("solved", k=0), lp.LinearProbe | Any)
+    guess = lp.horizon.Baseline("guess", lambda run: [len(step.content) for step in run.steps])
+    other = lp.HorizonSweep(baselines=[guess], probe=lp.MeanDifferenceProbe()).run(store, runs)
+    assert_type(result.compare(other).to_frame(), pd.DataFrame)
+    assert_type(result.by_step("resolved").plot(), Figure)
     assert_type(result.transfer(store, runs, folds=5).plot(), Figure)
     assert_type(lp.plots.matched_auc({"ours": result}), Figure)
     assert_type(result.report("report.html"), Path)

@@ -50,7 +50,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"\n{result}\n")
 
     result.save(out / "results")
-    for draw in (lp.plots.auc_by_layer, lp.plots.auc_by_horizon, lp.plots.matched_auc):
+    plots = lp.plots
+    headline = plots.three_horizons, plots.gain_by_horizon
+    for draw in (*headline, plots.auc_by_layer, plots.auc_by_horizon, plots.matched_auc):
         with atomic_path(out / f"{draw.__name__}.png") as partial:
             draw(result).savefig(partial, format="png")
     result.report(out / "report.html")

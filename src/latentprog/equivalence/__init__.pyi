@@ -4,11 +4,11 @@ from .corpus.collection import ProgramCorpus as ProgramCorpus
 from .corpus.programs import Program as Program
 from .corpus.programs import ProgramKey as ProgramKey
 from .corpus.validation import Finding as Finding
+from .design import StudyInfo as StudyInfo
 from .embedding_pass import embed as embed
 from .embeddings import Embeddings as Embeddings
 from .embeddings import Labels as Labels
 from .readouts import build_prompt as build_prompt
 from .result import EquivalenceResult as EquivalenceResult
 from .result import Headline as Headline
-from .result_files import StudyInfo as StudyInfo
 from .study import EquivalenceStudy as EquivalenceStudy

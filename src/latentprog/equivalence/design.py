@@ -1,19 +1,45 @@
 """The choices that every score of a study shares: the split of tasks, and their resamples."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
+from pydantic import BaseModel
 
 from latentprog.equivalence.corpus.languages import language_name
+from latentprog.equivalence.corpus.programs import ProgramKey
 from latentprog.equivalence.embeddings import Labels
-from latentprog.metrics.bootstrap import draw_tasks
+from latentprog.metrics import TaskBootstrap
 
 HOLD_OUTS = ("task+language", "language")
 MIN_TASKS = 5
 
 TaskMask = Bool[np.ndarray, " task"]
 ProgramMask = Bool[np.ndarray, " program"]
+
+
+class StudyInfo(BaseModel):
+    """What was studied, and how. `split` lists the train, validation and test tasks."""
+
+    model: str
+    model_fingerprint: str | None
+    template: str | None
+    programs: int
+    languages: list[str]
+    held_out_languages: list[str]
+    split: dict[str, list[str]]
+    probe: dict[str, Any]
+    alphas: tuple[float, ...]
+    ranks: tuple[int, ...]
+    permutations: int
+    resamples: int
+    seed: int
+    map_programs: list[ProgramKey] = []
+
+    def __repr__(self) -> str:
+        sizes = {part: len(tasks) for part, tasks in self.split.items()}
+        return f"StudyInfo({self.model!r}, programs={self.programs}, split={sizes})"
 
 
 @dataclass(frozen=True)
@@ -45,7 +71,8 @@ class Design:
 
         def sample(tasks: TaskMask) -> Sample:
             weights = np.zeros((1 + resamples, count))
-            weights[:, by_name[tasks[by_name]]] = draw_tasks(tasks.sum(), resamples, seed)
+            own = by_name[tasks[by_name]]
+            weights[:, own] = TaskBootstrap(np.arange(len(own)), resamples, seed).draws
             return Sample(tasks, weights)
 
         self.test = sample(place < fifth)

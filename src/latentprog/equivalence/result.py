@@ -1,28 +1,27 @@
 """What an equivalence study found: its tables, headline, probes and figures."""
 
-import html
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
-from latentprog._files import PathLike, as_path
+from latentprog._bundles import Arrays, pack_fields, unpack_fields
+from latentprog._files import PathLike, StoredFormat
+from latentprog._results import Result, Summary, interval_text
 from latentprog.equivalence.corpus.languages import language_name
-from latentprog.equivalence.design import HOLD_OUTS
-from latentprog.equivalence.result_files import StudyInfo, read_result, write_result
-from latentprog.equivalence.summary import summarize, verdicts
+from latentprog.equivalence.design import HOLD_OUTS, StudyInfo
+from latentprog.equivalence.embeddings import Labels
+from latentprog.equivalence.summary import METRIC_NAMES, sections, summarize, verdicts
 from latentprog.equivalence.tables import ESTIMATE, GAIN, MAIN_METHOD, describe
-from latentprog.metrics.bootstrap import interval_text
 from latentprog.probes import ContrastiveProbe
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from latentprog.plots.equivalence_map import MapMethod
-
-RESULT_FILE = "equivalence.safetensors"
 
 
 @dataclass(frozen=True)
@@ -53,13 +52,20 @@ class Headline:
         return f"Headline({text})"
 
 
-@dataclass(eq=False)
-class EquivalenceResult:
+@dataclass(frozen=True, repr=False, eq=False)
+class EquivalenceResult(Result):
     """The outcome of `EquivalenceStudy.run`. Print it for a summary.
 
     Attributes:
         info: The model, the settings and the split of tasks.
     """
+
+    _file_name = "equivalence.safetensors"
+    _format = StoredFormat("latentprog.equivalence", 1)
+    # What figures and reports need to know of the tables.
+    _metric_names: ClassVar = METRIC_NAMES
+    _main_methods: ClassVar = MAIN_METHOD
+    _hold_outs: ClassVar = HOLD_OUTS
 
     info: StudyInfo
     _scores: pd.DataFrame
@@ -140,23 +146,13 @@ class EquivalenceResult:
         """Ten test tasks in two dimensions, raw and through the probe: "tsne", "pca" or "umap"."""
         from latentprog.plots.equivalence_map import plot_map
 
-        return plot_map(self, method, hold_out, language)
+        return plot_map(self, Labels(self.info.map_programs), method, hold_out, language)
 
     def report(self, path: PathLike, *others: "EquivalenceResult") -> Path:
         """Write one self-contained HTML page. The curves of `others` are overlaid."""
         from latentprog.plots.equivalence_report import write_report
 
-        return write_report(self, others, path)
-
-    def save(self, path: PathLike) -> None:
-        """Write everything to one file in the folder `path`."""
-        target = as_path(path) / RESULT_FILE
-        write_result(target, self.info, self._scores, self._comparisons, self.arrays)
-
-    @classmethod
-    def load(cls, path: PathLike) -> Self:
-        """Read the folder that `save` wrote."""
-        return cls(*read_result(as_path(path) / RESULT_FILE))
+        return write_report(self, others, list(sections(self._comparisons)), path)
 
     def probe_array(self, name: str, hold_out: str, language: str | None) -> np.ndarray:
         """A copy of one of the arrays that are kept for a chosen probe."""
@@ -189,12 +185,17 @@ class EquivalenceResult:
         wanted = rows["held_out_language"] == self.held_out(language)
         return rows[wanted & (rows["hold_out"] == hold_out)]
 
-    def __str__(self) -> str:
-        return self.summary()
+    def _summary(self) -> Summary:
+        return verdicts(self.info, self._comparisons, self._scores)
 
-    def _repr_html_(self) -> str:
-        text = verdicts(self.info, self._comparisons, self._scores)
-        return f"<pre>{html.escape(text)}</pre>"
+    def _packed(self) -> tuple[dict[str, Any], Arrays]:
+        header, arrays = pack_fields(self, leave_out=["arrays"])
+        return header, arrays | self.arrays
+
+    @classmethod
+    def _unpacked(cls, header: Mapping[str, Any], arrays: Arrays) -> Self:
+        probes = {name: array for name, array in arrays.items() if name.startswith("probes/")}
+        return cls(**unpack_fields(cls, header, arrays), arrays=probes)
 
     def __repr__(self) -> str:
         held_out = ", ".join(self.info.held_out_languages)

@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import torch
 
+from latentprog._bundles import with_prefix
 from latentprog.cluster.jobs import map_jobs
-from latentprog.equivalence.design import HOLD_OUTS, Design
+from latentprog.equivalence.design import HOLD_OUTS, Design, StudyInfo
 from latentprog.equivalence.embeddings import Embeddings
 from latentprog.equivalence.lexical import NGRAM_LENGTHS, tfidf_features
 from latentprog.equivalence.result import EquivalenceResult
-from latentprog.equivalence.result_files import StudyInfo
 from latentprog.equivalence.scores import ProgramRows, Score, Scorer
 from latentprog.equivalence.tables import build_tables
 from latentprog.metrics.inputs import finite_rows
@@ -135,9 +135,7 @@ class EquivalenceStudy:
                 "raw_cosines": Neighbours.of(x[mapped]).cosines.cpu().numpy(),
                 "probe_cosines": Neighbours.of(probe.transform(x[mapped])).cosines.numpy(),
             }
-            result.arrays |= {
-                f"probes/{language}/{hold_out}/{name}": a for name, a in arrays.items()
-            }
+            result.arrays.update(with_prefix(f"probes/{language}/{hold_out}", arrays))
 
     def _info(self, embeddings: Embeddings, design: Design) -> StudyInfo:
         return StudyInfo(

@@ -1,12 +1,14 @@
 """A study's comparisons in words, for the terminal and the report."""
 
+import textwrap
 from collections.abc import Iterator
 
 import pandas as pd
 
-from latentprog.equivalence.result_files import StudyInfo
+from latentprog._results import Summary, aligned, interval_text
+from latentprog.equivalence.design import StudyInfo
 from latentprog.equivalence.tables import ESTIMATE, GAIN, QUESTION, describe
-from latentprog.metrics.bootstrap import interval_text
+from latentprog.metrics.bootstrap import UNDERPOWERED_TASKS
 
 METRIC_NAMES = {
     "recall": "Recall@k",
@@ -16,7 +18,6 @@ METRIC_NAMES = {
     "rsa": "RSA",
     "cka": "CKA",
 }
-FEW_TASKS = 20
 _HOW_TO_GET = {
     "layer 0": "the embeddings lack that layer",
     "tf-idf": "the embeddings have no prompts",
@@ -27,21 +28,15 @@ _HOW_TO_GET = {
 def summarize(info: StudyInfo, comparisons: pd.DataFrame, scores: pd.DataFrame) -> str:
     parts = ["\n".join([overview(info), *cautions(info, scores)])]
     for title, verdict, table in sections(comparisons):
-        cells = [list(table.columns), *table.to_numpy().tolist()]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        parts.append("\n".join([f"{title}: {verdict}", *lines]))
+        parts.append(f"{title}: {verdict}\n{textwrap.indent(aligned(table), '  ')}")
     return "\n\n".join(parts)
 
 
-def verdicts(info: StudyInfo, comparisons: pd.DataFrame, scores: pd.DataFrame) -> str:
+def verdicts(info: StudyInfo, comparisons: pd.DataFrame, scores: pd.DataFrame) -> Summary:
     """As `summarize`, with each question's main score in place of its table."""
-    answers = [
-        f"{title}: {table['score'][0]}; {verdict}"
-        for title, verdict, table in sections(comparisons)
-    ]
-    more = "print(result) lists every baseline."
-    return "\n".join([overview(info), *cautions(info, scores), "", *answers, "", more])
+    answers = [(title, rows["score"][0], verdict) for title, verdict, rows in sections(comparisons)]
+    table = pd.DataFrame(answers, columns=["question", "score", "against the baselines"])
+    return Summary([overview(info), *cautions(info, scores)], table)
 
 
 def overview(info: StudyInfo) -> str:
@@ -55,8 +50,8 @@ def overview(info: StudyInfo) -> str:
 def cautions(info: StudyInfo, scores: pd.DataFrame) -> list[str]:
     missing = [name for name in _HOW_TO_GET if name not in set(scores["features"])]
     notes = [f"Baseline not available: {name} ({_HOW_TO_GET[name]})." for name in missing]
-    if (tested := len(info.split["test"])) < FEW_TASKS:
-        notes.append(f"Underpowered: {tested} test tasks, fewer than {FEW_TASKS}.")
+    if (tested := len(info.split["test"])) < UNDERPOWERED_TASKS:
+        notes.append(f"Underpowered: {tested} test tasks, fewer than {UNDERPOWERED_TASKS}.")
     return notes
 
 

@@ -1,25 +1,26 @@
-"""What a probe or a baseline reads: activations, position in the run, or text."""
+"""What a probe, a baseline or the observer reads: rows, position, or numbers for each step."""
 
-from collections.abc import Callable, Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 from jaxtyping import Float, Int
-from scipy.sparse import csr_matrix, vstack
-from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.preprocessing import SplineTransformer
+from torch import Tensor
 
-from latentprog._progress import delayed_bar
-from latentprog.horizon.timeline import Part, Timeline
+from latentprog.horizon.timeline import Part, Timeline, rows_by_step
 from latentprog.probes.rows import Reader, Rows
 from latentprog.recording import ActivationStore
 
 SPLINE_KNOTS = 8
-MAX_TERMS = 1024
 PIECE_ROWS = 2048
+# Another tokenizer may leave a very short reply without a row. More than this is truncation.
+MAX_UNREAD_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -52,51 +53,180 @@ class Inputs:
 
 
 Features = Callable[[Part], Inputs]
+ReadRun = Callable[[str, int], Float[Tensor, "row d"]]
+"""Gives a run's rows at a layer, as `ActivationStore.rows` does."""
 
 
-def activations(store: ActivationStore, timeline: Timeline, layer: int) -> Features:
+class StepTable(NamedTuple):
+    """Features that belong to whole steps. `look_up` takes places in the timeline."""
+
+    look_up: Callable[[Int[np.ndarray, " step"]], Float[Tensor, "step d"]]
+    width: int
+
+    def features(self, timeline: Timeline) -> Features:
+        return lambda part: Inputs(
+            Units.steps_of(part, timeline), _pieces(self.look_up, part.steps), self.width
+        )
+
+
+class FeatureSource(ABC):
+    """A baseline's features for all the runs. Any scaling is learnt from a fold's training part.
+
+    Attributes:
+        l2: The baseline's penalty, or None if validation should choose it.
+    """
+
+    l2: float | None = None
+
+    @abstractmethod
+    def tables(self, timeline: Timeline, training: Part) -> list[StepTable]:
+        """What validation may choose from, such as layers. It is empty if the input is absent."""
+
+    def features(self, timeline: Timeline, training: Part) -> list[Features]:
+        """As `tables`, but row by row where the source has rows."""
+        return [table.features(timeline) for table in self.tables(timeline, training)]
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Changes whenever the features do."""
+
+
+@dataclass(frozen=True)
+class Numbers(FeatureSource):
+    values: Float[np.ndarray, "step d"]
+
+    def table(self) -> StepTable:
+        return StepTable(lambda steps: torch.from_numpy(self.values[steps]), self.values.shape[1])
+
+    def tables(self, timeline: Timeline, training: Part) -> list[StepTable]:
+        return [self.table()]
+
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(np.ascontiguousarray(self.values).data)
+
+
+class Position(FeatureSource):
+    """Cubic splines of each row's step, and of its number among its run's and its step's rows."""
+
+    l2 = 1e-3  # thirty features need no search
+
+    def tables(self, timeline: Timeline, training: Part) -> list[StepTable]:
+        """There are none, since position differs between the rows of a step."""
+        return []
+
+    def features(self, timeline: Timeline, training: Part) -> list[Features]:
+        rows_before = np.append(0, np.cumsum(timeline.n_rows))[timeline.first_step]
+
+        def coordinates(part: Part) -> Int[np.ndarray, "row 3"]:
+            step, place = part.step_of_row, np.arange(len(part.step_of_row))
+            numbers = (place - np.searchsorted(g, g) for g in (timeline.run[step], step))
+            return np.column_stack([timeline.t[step], *numbers])
+
+        limits = (timeline.lengths.max(), np.diff(rows_before).max(), timeline.n_rows.max())
+        tables = [_splines(*axis) for axis in zip(coordinates(training).T, limits, strict=True)]
+
+        def look_up(rows: np.ndarray) -> Tensor:
+            return torch.cat([own[axis] for own, axis in zip(tables, rows.T, strict=True)], dim=1)
+
+        width = sum(table.shape[1] for table in tables)
+        return [
+            lambda part: Inputs(Units.rows_of(part), _pieces(look_up, coordinates(part)), width)
+        ]
+
+    def digest(self) -> str:
+        return ""
+
+
+class OtherStore(FeatureSource):
+    """Another store's rows for the same runs, which may come from another tokenizer or stride.
+
+    A step that it has no row for takes the nearest of its run's rows, an earlier one if it can.
+    """
+
+    def __init__(self, store: ActivationStore, timeline: Timeline) -> None:
+        store.check_matches(timeline.runs)
+        self._store = store
+        self._run_ids = [run.id for run in timeline.runs]
+        self._n_rows = np.concatenate([rows_by_step(store, run) for run in timeline.runs])
+        is_unread = (timeline.n_rows > 0) & (self._n_rows == 0)
+        is_in_empty_run = (np.bincount(timeline.run, self._n_rows) == 0)[timeline.run]
+        share = timeline.n_rows[is_unread].sum() / timeline.n_rows.sum()
+        if share > MAX_UNREAD_SHARE or (is_unread & is_in_empty_run).any():
+            raise ValueError(
+                f"{store.path} has no rows for {is_unread.sum():,} of the "
+                f"{np.count_nonzero(timeline.n_rows):,} steps that the probe reads, such as in run "
+                f"{self._run_ids[timeline.run[is_unread][0]]!r}. Record more of each run."
+            )
+
+    def tables(self, timeline: Timeline, training: Part) -> list[StepTable]:
+        def means(layer: int, steps: Int[np.ndarray, " step"]) -> Float[Tensor, "step d"]:
+            pieces = []
+            for run, own in _by_run(timeline, steps):
+                rows, counts = self._rows(timeline, layer, run, own), self._counts(own)
+                lengths = torch.from_numpy(counts)
+                pieces.append(torch.segment_reduce(rows.float(), "mean", lengths=lengths))
+            return torch.cat(pieces)
+
+        return [StepTable(partial(means, n), self._store.width) for n in self._store.layers]
+
+    def features(self, timeline: Timeline, training: Part) -> list[Features]:
+        def inputs(layer: int, part: Part) -> Inputs:
+            # Each step weighs what it does for the probe, so that both are scored alike.
+            counts = self._counts(part.steps)
+            weights = np.repeat(timeline.n_rows[part.steps] / counts, counts)
+            runs = _by_run(timeline, part.steps)
+            readers = [partial(self._rows, timeline, layer, *run) for run in runs]
+            return Inputs(Units(np.repeat(part.steps, counts), weights), readers, self._store.width)
+
+        return [partial(inputs, layer) for layer in self._store.layers]
+
+    def digest(self) -> str:
+        return self._store.fingerprint(self._run_ids)
+
+    def _counts(self, steps: Int[np.ndarray, " step"]) -> Int[np.ndarray, " step"]:
+        return np.asarray(self._n_rows[steps].clip(1))
+
+    def _rows(
+        self, timeline: Timeline, layer: int, run: int, steps: Int[np.ndarray, " step"]
+    ) -> Float[Tensor, "row d"]:
+        start, end = timeline.first_step[run : run + 2]
+        counts, ends = self._counts(steps), np.cumsum(self._n_rows[start:end])[steps - start]
+        places = np.repeat(ends - np.cumsum(counts), counts) + np.arange(counts.sum())
+        return self._store.rows(self._run_ids[run], layer)[places.clip(0)]
+
+
+def activations(read: ReadRun, width: int, timeline: Timeline, layer: int) -> Features:
     def inputs(part: Part) -> Inputs:
-        readers = [partial(store.rows, timeline.runs[run].id, layer) for run in part.runs]
-        return Inputs(Units.rows_of(part), readers, store.width)
+        readers = [partial(read, timeline.runs[run].id, layer) for run in part.runs]
+        return Inputs(Units.rows_of(part), readers, width)
 
     return inputs
 
 
-def first_rows(store: ActivationStore, timeline: Timeline, layer: int) -> Features:
+def first_rows(read: ReadRun, width: int, timeline: Timeline, layer: int) -> Features:
     """Each run's first row, for all its steps."""
 
     def inputs(part: Part) -> Inputs:
-        table = torch.empty(len(part.runs), store.width, dtype=store.dtype)
-        for place, run in enumerate(part.runs):
-            table[place] = store.rows(timeline.runs[run].id, layer)[0]
+        firsts = [read(timeline.runs[run].id, layer)[:1].clone() for run in part.runs]
+        table = torch.cat(firsts) if firsts else torch.empty(0, width)
         places = np.searchsorted(part.runs, timeline.run[part.steps])
-        return Inputs(
-            Units.steps_of(part, timeline), _pieces(table.__getitem__, places), store.width
-        )
+        return Inputs(Units.steps_of(part, timeline), _pieces(table.__getitem__, places), width)
 
     return inputs
 
 
-def positions(timeline: Timeline, training: Part) -> Features:
-    """Cubic splines of each row's step, and of its number among its run's and its step's rows."""
-    rows_before = np.append(0, np.cumsum(timeline.n_rows))[timeline.first_step]
-
-    def coordinates(part: Part) -> Int[np.ndarray, "row 3"]:
-        step = part.step_of_row
-        numbers = (np.arange(len(step)) - np.searchsorted(g, g) for g in (timeline.run[step], step))
-        return np.column_stack([timeline.t[step], *numbers])
-
-    limits = (timeline.lengths.max(), np.diff(rows_before).max(), timeline.n_rows.max())
-    tables = [_splines(*axis) for axis in zip(coordinates(training).T, limits, strict=True)]
-
-    def look_up(rows: np.ndarray) -> torch.Tensor:
-        return torch.cat([table[axis] for table, axis in zip(tables, rows.T, strict=True)], dim=1)
-
-    width = sum(table.shape[1] for table in tables)
-    return lambda part: Inputs(Units.rows_of(part), _pieces(look_up, coordinates(part)), width)
+def ramps(counts: Float[np.ndarray, "step column"]) -> Float[np.ndarray, "step ramp"]:
+    """Each count's logarithm, and a ramp over each of its doublings, so that a fit can bend."""
+    logs = np.log2(1 + counts, dtype=np.float32)
+    bent = [
+        (column - knot).clip(0, 1)
+        for column in logs.T
+        for knot in range(int(column.max(initial=0)) + 1)
+    ]
+    return np.column_stack([logs, *bent])
 
 
-def _splines(seen: Int[np.ndarray, " row"], limit: int) -> Float[torch.Tensor, "value spline"]:
+def _splines(seen: Int[np.ndarray, " row"], limit: int) -> Float[Tensor, "value spline"]:
     knots = np.unique(np.quantile(np.log1p(seen), np.linspace(0, 1, SPLINE_KNOTS)))
     if len(knots) < 2:
         return torch.zeros(limit, 1)
@@ -104,69 +234,12 @@ def _splines(seen: Int[np.ndarray, " row"], limit: int) -> Float[torch.Tensor, "
     return torch.from_numpy(splines.fit_transform(np.log1p(np.arange(limit))[:, None])).float()
 
 
-class Documents:
-    """The word and word-pair counts of one text a step. Equal texts are counted once."""
-
-    def __init__(self) -> None:
-        self._vectorizer = HashingVectorizer(
-            token_pattern=r"\w+",
-            ngram_range=(1, 2),
-            alternate_sign=False,
-            norm=None,
-            dtype=np.float32,
-        )
-        self._numbers: dict[int, int] = {}
-        self._counts: list[csr_matrix] = []
-        self._number_of_step: list[int] = []
-
-    def extend(self, texts: Iterable[str]) -> None:
-        new = []
-        for text in texts:
-            digest = xxhash.xxh3_64_intdigest(text.encode(errors="replace"))
-            if digest not in self._numbers:
-                self._numbers[digest] = len(self._numbers)
-                new.append(text)
-            self._number_of_step.append(self._numbers[digest])
-        if new:
-            self._counts.append(self._vectorizer.transform(new))
-
-    def digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(repr([list(self._numbers), self._number_of_step]).encode())
-
-    def tf_idf(self, timeline: Timeline, training: Part) -> Features | None:
-        """TF-IDF of the terms that best split the training texts. None if those do not differ."""
-        if len(self._counts) > 1:
-            self._counts = [vstack(self._counts, format="csr")]
-        counts, number = self._counts[0], np.array(self._number_of_step)
-        seen = np.unique(number[training.steps])
-        terms, frequency = np.unique(counts[seen].indices, return_counts=True)
-        # A term in every text says nothing, so boilerplate must not crowd the others out.
-        balance = np.minimum(frequency, len(seen) - frequency)
-        best = np.argsort(-balance, kind="stable")[: min(MAX_TERMS, np.count_nonzero(balance))]
-        if not best.size:
-            return None
-        counts = counts[:, terms[best]]
-        table = TfidfTransformer(sublinear_tf=True).fit(counts[seen]).transform(counts)
-
-        def look_up(documents: np.ndarray) -> torch.Tensor:
-            return torch.from_numpy(table[documents].toarray())
-
-        return lambda part: Inputs(
-            Units.steps_of(part, timeline), _pieces(look_up, number[part.steps]), len(best)
-        )
+def _by_run(
+    timeline: Timeline, steps: Int[np.ndarray, " step"]
+) -> list[tuple[int, Int[np.ndarray, " step"]]]:
+    runs, starts = np.unique(timeline.run[steps], return_index=True)
+    return list(zip(runs.tolist(), np.split(steps, starts[1:]), strict=False))
 
 
-def read_texts(timeline: Timeline, progress: bool) -> tuple[Documents, Documents]:
-    """For each step, its task's prompt, and the latest tool output that the model had seen."""
-    prompts, outputs = Documents(), Documents()
-    for run in delayed_bar("Reading transcripts", "runs", progress, timeline.runs):
-        prompts.extend([run.prompt] * run.n_steps)
-        latest = [""]
-        for step in run.steps:
-            latest.append(step.output or latest[-1])
-        outputs.extend(latest[:-1])
-    return prompts, outputs
-
-
-def _pieces(look_up: Callable[[np.ndarray], torch.Tensor], keys: np.ndarray) -> list[Reader]:
+def _pieces(look_up: Callable[[np.ndarray], Tensor], keys: np.ndarray) -> list[Reader]:
     return [partial(look_up, keys[i : i + PIECE_ROWS]) for i in range(0, len(keys), PIECE_ROWS)]

@@ -1,31 +1,33 @@
-"""Fitting and testing on one fold of the split."""
+"""Fitting on one fold of the split: penalties and layers chosen on validation tasks alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, Self
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int, Int8
 
-from latentprog.horizon.features import Features, Units
+from latentprog.horizon.features import Features, ReadRun, Units, activations
 from latentprog.horizon.grading import Grader, Grades
 from latentprog.horizon.settings import Settings
-from latentprog.horizon.splits import Fold
-from latentprog.horizon.targets import list_targets, target_signs, usual_initial_labels
+from latentprog.horizon.splits import Fold, variance_factor
+from latentprog.horizon.targets import Target, list_targets, target_signs, usual_initial_labels
 from latentprog.horizon.timeline import Timeline
-from latentprog.metrics.bootstrap import draw_tasks
+from latentprog.metrics import TaskBootstrap
+from latentprog.metrics.cases import ratio
 from latentprog.probes.labels import Signs
-from latentprog.probes.rows import choose_device, default_memory_gb
-from latentprog.probes.solver import Fit, fit_probes
+from latentprog.probes.learners import Learner, LinearLearner, Targets, even_batches
+from latentprog.probes.linear import LinearProbe
+from latentprog.probes.rows import choose_device, default_memory_gb, full_precision
+from latentprog.probes.solver import Fit, best_of
 from latentprog.recording import ActivationStore
 
-# Targets go in batches whose labels take about this many bytes, but that still fill a product.
-BATCH_BYTES = 2**28
-MIN_BATCH = 136
 VALIDATION_MEMORY_SHARE = 0.2
+SMALL_STORE_GB = 0.25
 
-TrainingSigns = Callable[[Int[np.ndarray, " target"], Units], Signs]
+TrainingSigns = Callable[[Targets, Units], Signs]
 """The labels to train on, for some targets on some units."""
 
 
@@ -37,6 +39,7 @@ class Study:
     timeline: Timeline
     split: tuple[Fold, ...]
     settings: Settings
+    learner: Learner
     asked_device: str | torch.device | None
     memory_gb: float | None
 
@@ -45,87 +48,150 @@ class Study:
         """Chosen where the work runs, which may have a GPU although the caller has none."""
         return choose_device(self.asked_device)
 
+    @cached_property
+    def read(self) -> ReadRun:
+        """Reads the store. A small one is kept, since opening files is much of its sweep's time."""
+        values = self.timeline.n_rows.sum() * len(self.settings.layers) * self.store.width
+        most = SMALL_STORE_GB if self.memory_gb is None else min(self.memory_gb, SMALL_STORE_GB)
+        is_small = values * self.store.dtype.itemsize <= 1e9 * most
+        return cache(self.store.rows) if is_small else self.store.rows
 
-class FoldTrainer:
-    """Fits on a fold's training tasks, chooses on its validation tasks, and grades on its test."""
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "read"}
 
-    def __init__(self, study: Study, number: int) -> None:
-        self.study, self.number = study, number
-        timeline, settings, fold = study.timeline, study.settings, study.split[number]
-        self.train, self.validation, self.test = (timeline.part(tasks) for tasks in fold)
-        self.targets = list_targets(settings.properties, settings.k_max, settings.matched)
-        self.at_risk = usual_initial_labels(timeline, self.train) | settings.at_risk
-        self.signs = target_signs(timeline, timeline.labels, self.targets, self.at_risk)
-        # All folds draw from one resample of all tested tasks, so their statistics can be averaged.
-        tested = [timeline.task_numbers(each.test) for each in study.split]
-        draws = draw_tasks(sum(map(len, tested)), settings.resamples, settings.seed)
-        start = sum(map(len, tested[:number]))
-        own_draws = np.ascontiguousarray(draws[:, start : start + len(tested[number])])
-        self.grader = Grader(timeline, self.targets, self.signs, tested[number], own_draws)
+    @cached_property
+    def targets(self) -> list[Target]:
+        return list_targets(self.settings.properties, self.settings.k_max, self.settings.matched)
 
-    def fit(self, features: Features, targets: Int[np.ndarray, " target"]) -> Fit:
-        """Probes for these targets, each with the l2 that validation chooses."""
-        memory_gb = self._memory_gb()
-        held_out = features(self.validation)
-        rows = held_out.rows(self.study.device, VALIDATION_MEMORY_SHARE * memory_gb)
+    @cached_property
+    def tested(self) -> list[Int[np.ndarray, " task"]]:
+        """Each fold's test tasks, as places in `timeline.tasks`."""
+        return [self.timeline.task_numbers(fold.test) for fold in self.split]
 
-        def options(batch: slice) -> dict[str, Any]:
-            def validate(fit: Fit) -> Float[np.ndarray, " target"]:
-                scores = rows.logits(fit.coef, fit.intercept)
-                return self.grader.validate(targets[batch], scores, held_out.units)
+    @cached_property
+    def bootstrap(self) -> TaskBootstrap:
+        """One resample of all the folds' test tasks, end to end, so that folds can be averaged."""
+        places, settings = np.arange(sum(map(len, self.tested))), self.settings
+        factor = variance_factor(self.split)
+        return TaskBootstrap(places, settings.resamples, settings.seed, variance_factor=factor)
 
-            return {"path": np.array(self.study.settings.l2), "validate": validate}
+    def at_risk(self, fold: int) -> dict[str, int]:
+        """For each property, the label whose end a fold's matched probes predict."""
+        training = self.timeline.part(self.split[fold].train)
+        return usual_initial_labels(self.timeline, training) | self.settings.at_risk
 
-        return self._fit(features, targets, signs_from(self.signs), options, memory_gb)
+    def outcomes(self, fold: int) -> list[str]:
+        """The properties that are constant over a run, as far as a fold may know."""
+        train, validation, _ = self.split[fold]
+        return self.timeline.outcomes([*train, *validation])
 
-    def fit_with_l2(
-        self,
-        features: Features,
-        targets: Int[np.ndarray, " target"],
-        signs: TrainingSigns,
-        l2: Float[np.ndarray, " target"],
-    ) -> Fit:
-        """Probes on any training labels, each with a given l2."""
-        path = np.nan_to_num(l2, nan=self.study.settings.l2[0])[None]
-        return self._fit(
-            features, targets, signs, lambda batch: {"path": path[:, batch]}, self._memory_gb()
+
+@dataclass(frozen=True)
+class FoldProbes:
+    """One fold's probes by layer, each target's chosen layer, and each property's label at risk."""
+
+    fits: dict[int, Fit]
+    layers: Int[np.ndarray, " target"]
+    at_risk: dict[str, int]
+
+    @classmethod
+    def of(cls, study: Study, fold: int, fits: dict[int, Fit]) -> Self:
+        return cls(
+            fits, choose_layers(study.targets, fits, study.outcomes(fold)), study.at_risk(fold)
         )
 
-    def grade(
-        self, grades: Grades, features: Features, targets: Int[np.ndarray, " target"], fit: Fit
-    ) -> None:
+    def chosen(self) -> Fit:
+        """Each target's probe at its chosen layer."""
+        merged = Fit.unfitted(*next(iter(self.fits.values())).coef.shape)
+        for layer, fit in self.fits.items():
+            merged[self.layers == layer] = fit[self.layers == layer]
+        return merged
+
+    def by_layer(self, targets: Targets) -> Iterator[tuple[int, Targets]]:
+        for layer in np.unique(self.layers[targets]):
+            yield int(layer), targets[self.layers[targets] == layer]
+
+
+class FoldTrainer:
+    """Fits on a fold's training tasks, chooses on its validation tasks, and grades on its test.
+
+    Attributes:
+        logistic: The learner of the baselines, whatever the probe is.
+    """
+
+    def __init__(self, study: Study, number: int) -> None:
+        self.study, self.number, self.targets = study, number, study.targets
+        timeline, settings, tested = study.timeline, study.settings, study.tested[number]
+        self.train, self.validation, self.test = map(timeline.part, study.split[number])
+        self.at_risk = study.at_risk(number)
+        self.signs = target_signs(timeline, timeline.labels, self.targets, self.at_risk)
+        start = sum(map(len, study.tested[:number]))
+        draws = np.ascontiguousarray(study.bootstrap.draws[:, start : start + len(tested)])
+        self.grader = Grader(timeline, self.targets, self.signs, tested, draws)
+        self.logistic = LinearLearner(
+            LinearProbe(settings.l2, solver=settings.solver, max_iter=settings.max_iter)
+        )
+
+    def activations(self, layer: int) -> Features:
+        return activations(self.study.read, self.study.store.width, self.study.timeline, layer)
+
+    def fit(
+        self,
+        learner: Learner,
+        features: Features,
+        targets: Targets,
+        *,
+        signs: TrainingSigns | None = None,
+        l2: Float[np.ndarray, " target"] | None = None,
+    ) -> Iterator[tuple[Targets, Fit]]:
+        """Yield batches of these targets with their probes.
+
+        `signs` replaces the true training labels. `l2` is given for every target of the sweep, and
+        without it validation chooses.
+        """
+        device, asked = self.study.device, self.study.memory_gb
+        memory_gb = default_memory_gb(device) if asked is None else asked
+        inputs = features(self.train)
+        rows = inputs.rows(device, (1 - VALIDATION_MEMORY_SHARE) * memory_gb)
+        if l2 is None:
+            held_out = features(self.validation)
+            held_out_rows = held_out.rows(device, VALIDATION_MEMORY_SHARE * memory_gb)
+        for places in learner.batches(self.signs[targets], rows.count):
+            batch = targets[places]
+            labels = (signs or signs_from(self.signs))(batch, inputs.units)
+            penalties = None if l2 is None else l2[batch]
+            with full_precision():
+                fits = list(learner.candidates(rows, labels, inputs.units.weights, penalties))
+            for fit in fits if l2 is None else ():
+                scores = fit.logits(held_out_rows)
+                fit.validation_score[:] = self.grader.validate(batch, scores, held_out.units)
+            yield batch, best_of(fits)
+
+    def evaluate(
+        self, grades: Grades, learner: Learner, features: Features, targets: Targets, **options: Any
+    ) -> Fit:
+        """Fit these targets as `fit` does, fill in their grades, and return what can be stored."""
+        kept = None
+        for batch, fit in self.fit(learner, features, targets, **options):
+            self.grade(grades, features, batch, fit)
+            kept = kept or Fit.unfitted(len(self.targets), fit.coef.shape[1])
+            kept[batch] = fit.numbers()
+        assert kept
+        return kept
+
+    def grade(self, grades: Grades, features: Features, targets: Targets, fit: Fit) -> None:
         """Test `fit`, which has one probe for each of `targets`."""
         inputs = features(self.test)
         rows = inputs.rows(self.study.device, memory_gb=0)
-        for batch in _batches(len(targets), 4 * rows.count):
-            scores = rows.logits(fit.coef[batch], fit.intercept[batch])
+        for batch in even_batches(len(targets), 4 * rows.count):
+            scores = fit[batch].logits(rows)
             self.grader.test(grades, targets[batch], scores, inputs.units, fit.converged[batch])
 
-    def _fit(
-        self,
-        features: Features,
-        targets: Int[np.ndarray, " target"],
-        signs: TrainingSigns,
-        options: Callable[[slice], dict[str, Any]],
-        memory_gb: float,
-    ) -> Fit:
-        inputs, settings = features(self.train), self.study.settings
-        rows = inputs.rows(self.study.device, (1 - VALIDATION_MEMORY_SHARE) * memory_gb)
-        fit = Fit.unfitted(len(targets), rows.width)
-        for batch in _batches(len(targets), rows.count):
-            fit[batch] = fit_probes(
-                rows,
-                signs(targets[batch], inputs.units),
-                weights=inputs.units.weights,
-                solver=settings.solver,
-                max_iter=settings.max_iter,
-                **options(batch),
-            )
-        return fit
-
-    def _memory_gb(self) -> float:
-        asked = self.study.memory_gb
-        return default_memory_gb(self.study.device) if asked is None else asked
+    def probes_at(self, layer: int, kept: Fit, targets: Targets) -> Iterator[tuple[Targets, Fit]]:
+        """Probes that can score rows: from what was `kept` of a layer, or else fitted again."""
+        if self.study.learner.is_linear:
+            return iter([(targets, kept[targets])])
+        return self.fit(self.study.learner, self.activations(layer), targets, l2=kept.l2)
 
 
 def signs_from(by_step: Int8[np.ndarray, "target step"]) -> TrainingSigns:
@@ -133,7 +199,33 @@ def signs_from(by_step: Int8[np.ndarray, "target step"]) -> TrainingSigns:
     return lambda targets, units: by_step[targets].take(units.steps, axis=1)
 
 
-def _batches(targets: int, bytes_a_target: int) -> Iterator[slice]:
-    most = max(BATCH_BYTES // max(bytes_a_target, 1), MIN_BATCH)
-    size = -(-targets // -(-targets // most))  # as even as they can be
-    return (slice(start, start + size) for start in range(0, targets, size))
+def choose_layers(
+    targets: Sequence[Target], fits: Mapping[int, Fit], outcomes: Collection[str]
+) -> Int[np.ndarray, " target"]:
+    """The layer that each target is reported at.
+
+    The present need not be clearest where the future is, so a property has two. Its current and
+    pooled probes take the layer with the best AUC now. Its matched probes take the one with the
+    best matched AUC, weighted by 1/k because a horizon is built from k=1 up. An outcome has
+    matched pairs only at k=0. Where validation cannot tell, the first layer is the middle one, and
+    the second is the first.
+    """
+    layers = np.array(list(fits))
+    scores = np.stack([fit.validation_score for fit in fits.values()])
+    k = np.array([target.k for target in targets])
+    is_matched = np.array([target.is_matched() for target in targets])
+
+    def best(weights: np.ndarray, default: int) -> int:
+        means = ratio(
+            np.nansum(scores * weights, axis=1), (weights * ~np.isnan(scores)).sum(axis=1)
+        )
+        return default if np.isnan(means).all() else int(layers[np.nanargmax(means)])
+
+    chosen = np.empty(len(targets), np.int64)
+    for index, target in enumerate(targets):
+        if target.analysis == "current":
+            is_own = np.array([other.property == target.property for other in targets])
+            chosen[is_own] = layer = best(np.arange(len(k)) == index, layers[len(layers) // 2])
+            weights = k == 0 if target.property in outcomes else (k > 0) / k.clip(1)
+            chosen[is_own & is_matched] = best(is_own * is_matched * weights, layer)
+    return chosen

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from sklearn.decomposition import PCA
 
 from latentprog._arguments import check_type
+from latentprog._results import Result, Summary
 from latentprog._umap import umap_points
 from latentprog.recording import ActivationStore
 from latentprog.recording.store import check_store
@@ -21,7 +22,7 @@ MIN_UMAP_POINTS = 4
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class LatentTrajectory:
+class LatentTrajectory(Result):
     """An illustration, not evidence.
 
     Attributes:
@@ -29,17 +30,27 @@ class LatentTrajectory:
         points: For each of those, its `first_step`, `last_step`, `x`, `y` and labels.
     """
 
+    _file_name = "latent_trajectory.safetensors"
+
     run_id: str
     layer: int
     method: str
     means: Float[np.ndarray, "point d"]
     points: pd.DataFrame
 
+    def to_frame(self) -> pd.DataFrame:
+        """A copy of `points`."""
+        return self.points.copy()
+
     def plot(self) -> "Figure":
         """The path, with each point's labels."""
         from latentprog.plots import latent_path
 
         return latent_path(self)
+
+    def _summary(self) -> Summary:
+        lead = f"Run {self.run_id!r} at layer {self.layer}: {self.method.upper()} of each version"
+        return Summary([lead], self.points.round(2))
 
     def __repr__(self) -> str:
         return f"LatentTrajectory({self.run_id!r}, layer={self.layer}, points={len(self.points)})"

@@ -1,17 +1,20 @@
-"""What the current-state probes say along held-out runs."""
+"""What the chosen probes say along the runs: at each step, and row by row in a few examples."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Self
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 from scipy.special import expit
 
-from latentprog.horizon import features
-from latentprog.horizon.fold import FoldTrainer, Study
+from latentprog.horizon.features import Units
+from latentprog.horizon.fold import FoldProbes, FoldTrainer, Study
 from latentprog.horizon.timeline import Part, labels_or_unknown
-from latentprog.probes.solver import Fit
+from latentprog.metrics.ranking import matched_wins
+from latentprog.probes.learners import Targets
 from latentprog.trajectories import Trajectory
 
 EXAMPLE_RUNS = 12
@@ -22,8 +25,8 @@ class ExampleStep:
     """One step of an `ExampleRun`.
 
     Attributes:
-        pieces: What the model wrote, cut into one piece a row. It is a single piece where the
-            store does not know the rows' text, or the step has no rows.
+        pieces: What the model wrote. Each row has the piece that it was the first to read, and one
+            more holds what no row read. If the store does not know the rows' text, it is one piece.
         output: What the tools answered.
         is_edit: Whether the step changed the program.
         probabilities: For each property, the probe's probability at each row.
@@ -39,12 +42,136 @@ class ExampleStep:
 
 @dataclass(frozen=True)
 class ExampleRun:
-    """A test run with the probes' reading of it, kept for the report."""
+    """A test run with the probes' reading of it, and each label after its last step."""
 
     id: str
     task_id: str
     prompt: str
     steps: list[ExampleStep]
+    final_labels: dict[str, int | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Readings:
+    """The scores of one fold's chosen probes. NaN means no row, or no probe.
+
+    Attributes:
+        probabilities: The current-state probes' mean probability, on held-out steps.
+        test_logits: Their logits.
+        step_logits: The matched probes' mean logit.
+        wins, pairs: The matched probes' tallies of rows, for each test task.
+    """
+
+    probabilities: Float[np.ndarray, "property step"]
+    test_logits: Float[np.ndarray, "property row"]
+    step_logits: Float[np.ndarray, "matched step"]
+    wins: Float[np.ndarray, "matched task"]
+    pairs: Float[np.ndarray, "matched task"]
+
+    @classmethod
+    def of(cls, trainer: FoldTrainer, probes: FoldProbes) -> Self:
+        study, grader, test = trainer.study, trainer.grader, trainer.test
+        current, matched = (targets_of(study, analysis) for analysis in ("current", "matched"))
+        n_steps, n_tasks = len(study.timeline.t), grader.draws.shape[1]
+        self = cls(
+            np.full((len(current), n_steps), np.nan),
+            np.full((len(current), len(test.step_of_row)), np.nan, np.float32),
+            np.full((len(matched), n_steps), np.nan, np.float32),
+            np.zeros((len(matched), n_tasks)),
+            np.zeros((len(matched), n_tasks)),
+        )
+
+        def keep(target: int, logits: Float[np.ndarray, " row"], chunk: Part, part: Part) -> None:
+            n_rows = study.timeline.n_rows[chunk.steps]
+            if target in matched:
+                place = np.searchsorted(matched, target)
+                self.step_logits[place, chunk.steps] = _step_means(logits, n_rows)
+                if part is test and not np.isnan(logits[0]):
+                    cases = grader.cases(target, logits, Units.rows_of(chunk))
+                    wins, pairs = matched_wins(cases, n_tasks)
+                    self.wins[place] += wins
+                    self.pairs[place] += pairs
+            elif part is not trainer.train:
+                place = np.searchsorted(current, target)
+                self.probabilities[place, chunk.steps] = _step_means(expit(logits), n_rows)
+                if part is test:
+                    self.test_logits[place, np.isin(test.step_of_row, chunk.steps)] = logits
+
+        for layer, targets in probes.by_layer(np.union1d(current, matched)):
+            for batch, fit in trainer.probes_at(layer, probes.fits[layer], targets):
+                # The observer learns to imitate the matched probes on the training steps.
+                parts = [trainer.train] * bool(np.isin(batch, matched).any())
+                for part in (*parts, trainer.validation, test):
+                    for chunk in study.timeline.chunks(part):
+                        rows = trainer.activations(layer)(chunk).rows(study.device, memory_gb=0)
+                        for target, logits in zip(batch, fit.logits(rows), strict=True):
+                            keep(target, logits, chunk, part)
+        return self
+
+    def step_scores(self, trainer: FoldTrainer) -> pd.DataFrame:
+        """The mean probability at each held-out step, beside its label and its run's outcome."""
+        timeline, frames = trainer.study.timeline, []
+        for part_name, part in (("validation", trainer.validation), ("test", trainer.test)):
+            steps, runs = part.steps, [timeline.runs[run] for run in part.runs]
+            place = np.searchsorted(part.runs, timeline.run[steps])
+            for name, probabilities in zip(timeline.labels, self.probabilities, strict=True):
+                outcomes = [labels_or_unknown(run, name, "same_step")[-1] for run in runs]
+                columns = {
+                    "property": name,
+                    "task": np.array([run.task_id for run in runs], dtype=str)[place],
+                    "run": np.array([run.id for run in runs], dtype=str)[place],
+                    "step": timeline.t[steps],
+                    "rows": timeline.n_rows[steps],
+                    "probability": probabilities[steps],
+                    "label": timeline.labels[name][steps],
+                    "outcome": np.array(outcomes, dtype=float)[place],
+                }
+                frames.append(pd.DataFrame(columns).assign(part=part_name))
+        return pd.concat(frames).assign(fold=trainer.number)
+
+    def example(self, trainer: FoldTrainer, number: int, run: Trajectory) -> ExampleRun:
+        """A reading of the test run at this place in the timeline."""
+        timeline, store = trainer.study.timeline, trainer.study.store
+        texts, read = store.row_texts(run.id), store._characters_read(run.id)
+        first = timeline.first_step[number]
+        bounds = np.searchsorted(trainer.test.step_of_row, first + np.arange(run.n_steps + 1))
+        steps = []
+        for step in run.steps:
+            start, end = bounds[step.index : step.index + 2]
+            own = slice(start - bounds[0], end - bounds[0])
+            steps.append(
+                ExampleStep(
+                    pieces=as_read(texts[own], read[own])
+                    if texts and end > start
+                    else [step.content],
+                    output=step.output,
+                    is_edit=step.index in run.edit_steps,
+                    probabilities={
+                        name: expit(logits[start:end]).astype(float).round(3).tolist()
+                        for name, logits in zip(timeline.labels, self.test_logits, strict=True)
+                        if not np.isnan(logits[0])
+                    },
+                    labels={n: _label(y[first + step.index]) for n, y in timeline.labels.items()},
+                )
+            )
+        # A label that was given by step says nothing of what follows the last one.
+        final = {
+            name: _label(labels_or_unknown(run, name, "same_step")[-1])
+            for name in timeline.labels
+            if name not in run.step_labels
+        }
+        return ExampleRun(run.id, str(run.task_id), run.prompt, steps, final)
+
+
+def targets_of(study: Study, analysis: str) -> Targets:
+    return np.flatnonzero([target.analysis == analysis for target in study.targets])
+
+
+def as_read(texts: Sequence[str], read: Sequence[int]) -> list[str]:
+    """Cut a reply after each row's token. Row i has read `read[i]` characters of `texts[i]`."""
+    starts = np.cumsum([0, *map(len, texts)])
+    reply, cuts = "".join(texts), np.maximum.accumulate(starts[:-1] + read).tolist()
+    return [reply[start:end] for start, end in pairwise([0, *cuts, len(reply)])]
 
 
 def choose_examples(study: Study) -> list[int]:
@@ -60,90 +187,11 @@ def choose_examples(study: Study) -> list[int]:
     return [int(run) for run in ranked[rank_in_task.argsort(kind="stable")][:EXAMPLE_RUNS]]
 
 
-def read_fold(
-    trainer: FoldTrainer,
-    fit: Fit,
-    layers: Int[np.ndarray, " target"],
-    examples: Mapping[int, Trajectory],
-) -> tuple[pd.DataFrame, dict[int, ExampleRun]]:
-    """The mean probability at each held-out step, and a reading of these test runs, by number."""
-    frames, by_row = [], {}
-    for name, part in (("validation", trainer.validation), ("test", trainer.test)):
-        by_row = _probabilities(trainer, part, fit, layers)
-        frames += [
-            _step_scores(trainer.study, part, property_name, values).assign(part=name)
-            for property_name, values in by_row.items()
-        ]
-    runs = {
-        number: _example(trainer.study, number, run, trainer.test, by_row)
-        for number, run in examples.items()
-    }
-    return pd.concat(frames).assign(fold=trainer.number), runs
+def _step_means(
+    values: Float[np.ndarray, " row"], n_rows: Int[np.ndarray, " step"]
+) -> Float[np.ndarray, " step"]:
+    return np.asarray(np.add.reduceat(values, n_rows.cumsum() - n_rows, dtype=float) / n_rows)
 
 
-def _probabilities(
-    trainer: FoldTrainer, part: Part, fit: Fit, layers: Int[np.ndarray, " target"]
-) -> dict[str, Float[np.ndarray, " row"]]:
-    study = trainer.study
-    current = np.flatnonzero([target.analysis == "current" for target in trainer.targets])
-    found: dict[np.integer, np.ndarray] = {}
-    for layer in np.unique(layers[current]):
-        targets = current[layers[current] == layer]
-        inputs = features.activations(study.store, study.timeline, int(layer))(part)
-        logits = inputs.rows(study.device, 0).logits(fit.coef[targets], fit.intercept[targets])
-        found |= dict(zip(targets, expit(logits), strict=True))
-    return {trainer.targets[target].property: found[target] for target in current}
-
-
-def _step_scores(
-    study: Study, part: Part, name: str, by_row: Float[np.ndarray, " row"]
-) -> pd.DataFrame:
-    timeline, steps = study.timeline, part.steps
-    runs = [timeline.runs[run] for run in part.runs]
-    place = np.searchsorted(part.runs, timeline.run[steps])
-    outcomes = [labels_or_unknown(run, name, "same_step")[-1] for run in runs]
-    sums = np.bincount(part.step_of_row, by_row, len(timeline.t))
-    return pd.DataFrame(
-        {
-            "property": name,
-            "task": np.array([run.task_id for run in runs], dtype=str)[place],
-            "run": np.array([run.id for run in runs], dtype=str)[place],
-            "step": timeline.t[steps],
-            "rows": timeline.n_rows[steps],
-            "probability": sums[steps] / timeline.n_rows[steps],
-            "label": timeline.labels[name][steps],
-            "outcome": np.array(outcomes, dtype=float)[place],
-        }
-    )
-
-
-def _example(
-    study: Study,
-    number: int,
-    run: Trajectory,
-    part: Part,
-    by_row: dict[str, Float[np.ndarray, " row"]],
-) -> ExampleRun:
-    timeline = study.timeline
-    texts = study.store.row_texts(run.id)
-    first = timeline.first_step[number]
-    bounds = np.searchsorted(part.step_of_row, first + np.arange(run.n_steps + 1))
-    steps = []
-    for step in run.steps:
-        start, end = bounds[step.index : step.index + 2]
-        pieces = texts[start - bounds[0] : end - bounds[0]] if texts else []
-        labels = {name: values[first + step.index] for name, values in timeline.labels.items()}
-        steps.append(
-            ExampleStep(
-                pieces=pieces or [step.content],
-                output=step.output,
-                is_edit=step.index in run.edit_steps,
-                probabilities={
-                    name: values[start:end].astype(float).round(3).tolist()
-                    for name, values in by_row.items()
-                    if not np.isnan(values[0])
-                },
-                labels={name: None if np.isnan(y) else int(y) for name, y in labels.items()},
-            )
-        )
-    return ExampleRun(run.id, str(run.task_id), run.prompt, steps)
+def _label(value: float) -> int | None:
+    return None if np.isnan(value) else int(value)

@@ -1,101 +1,168 @@
-"""A result in a few plain lines."""
+"""A result in plain words: a sentence for each property, and one table."""
 
-import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from latentprog.horizon.baselines import BASELINES
-from latentprog.horizon.table import PROBE, UNDERPOWERED_TASKS
-from latentprog.metrics.bootstrap import interval_text
+from latentprog._results import MISSING, Summary, cell_text
+from latentprog.horizon.controlled import PROBE
+from latentprog.horizon.horizons import (
+    EARLIER_RELEASE,
+    TASKS_TO_HALVE,
+    UNMATCHED,
+    open_gain,
+    phrase,
+    read_ending,
+    read_horizon,
+    rows_of,
+)
+from latentprog.horizon.settings import Settings
+from latentprog.horizon.source import Source
+from latentprog.horizon.table import BY_LAYER
+from latentprog.metrics.bootstrap import UNDERPOWERED_TASKS
 
-if TYPE_CHECKING:
-    from latentprog.horizon.result import HorizonResult
-
-WIDTH = 100
+OPEN_GAIN = "open gain"
+COLUMNS = ["property", "layer", "AUC now", "controlled", "matched", "pooled", OPEN_GAIN]
 
 
-def summarize(result: "HorizonResult") -> str:
-    source, settings = result.source, result.settings
-    folds = len(result.split)
-    lines = [
+def summarize(
+    scores: pd.DataFrame, settings: Settings, source: Source, folds: int, layers: dict[str, str]
+) -> Summary:
+    """`layers` says which layer was chosen for each property."""
+    probe = f", probed with {settings.probe}" if settings.probe else ""
+    heading = (
         f"{source.model or 'Activations'}: {source.n_runs:,} runs of {source.n_tasks:,} tasks, "
-        f"{source.n_rows:,} rows, " + (f"{folds} folds" if folds > 1 else "one split"),
-    ]
-    for name in settings.properties:
-        lines += ["", *_property_lines(result, name)]
-    notes = (
-        f"Intervals are 95%, over test tasks. Underpowered: under {UNDERPOWERED_TASKS} tasks hold "
-        "a class."
+        f"{source.n_rows:,} rows, {f'{folds} folds' if folds > 1 else 'one split'}{probe}"
     )
-    if settings.k_max:
-        notes = (
-            f"Horizons are in steps, up to k_max={settings.k_max}; ≥ marks a lower bound. Labels "
-            "that persist and easy tasks lengthen the pooled horizon. The matched one compares "
-            f"rollouts of a task at the same step, and must also beat position. {notes}"
+    sentences, rows = [], []
+    for name in settings.properties:
+        own = scores[scores["property"] == name]
+        is_outcome = name in source.outcomes and settings.matched
+        sentence, row = _outcome(own) if is_outcome else _property(own, settings, source, name)
+        sentences.append(f"{name}: {sentence}")
+        rows.append({"property": name, "layer": layers[name]} | row)
+    table = pd.DataFrame(rows, columns=COLUMNS).dropna(axis="columns", how="all")
+    notes = _notes(scores, table, settings, source)
+    cautions = source.cautions()
+    if settings.k_max and not (scores["analysis"] == "controlled").any():
+        because = "" if settings.matched else f", as {UNMATCHED}"
+        cautions.append(f"It has no controlled horizon{because}, so it cannot show look-ahead.")
+    return Summary([heading, *cautions, "", *sentences], table, notes)
+
+
+def _property(
+    table: pd.DataFrame, settings: Settings, source: Source, name: str
+) -> tuple[str, dict[str, Any]]:
+    now = rows_of(table, "current").iloc[0]
+    sentence = _present(now, table[table["analysis"] == "current"])
+    row = {"AUC now": cell_text(now, "auc") + _mark(now)}
+    if not settings.k_max:
+        return sentence, row
+    horizon = read_horizon(table, settings, source, name)
+    ending = read_ending(table, settings, source, name)
+    row |= {
+        "controlled": _steps(horizon.controlled, horizon.controlled_is_lower_bound),
+        "matched": _steps(horizon.matched, horizon.matched_is_lower_bound),
+        "pooled": _steps(horizon.pooled, horizon.pooled_is_lower_bound),
+    }
+    if ending.explanation in (UNMATCHED, EARLIER_RELEASE):  # said once, for all properties
+        return sentence, row | {"controlled": None}
+    if ending.steps is None:
+        return f"{sentence} The controlled horizon is undefined: {horizon.reason}.", row
+    if ending.largest_gain is not None:
+        row[OPEN_GAIN] = f"{ending.largest_gain:.3f} at k={ending.steps + 1}"
+    if ending.steps:
+        count = (
+            f"{'at least ' * ending.is_lower_bound}{ending.steps} step{'s' * (ending.steps > 1)}"
         )
+        return f"{sentence} Looks {count} ahead, beyond the observer.", row
+    if not ending.beyond:
+        return f"{sentence} There are too few matched runs to test for look-ahead.", row
+    caveat = " shows in so few tasks" * ending.is_lower_bound
+    return f"{sentence} No look-ahead beyond {ending.beyond}{caveat}.", row
+
+
+def _present(now: Any, rows: pd.DataFrame) -> str:
+    if np.isnan(now["auc"]):
+        return f"The AUC now is undefined: {now['reason']}."
+    auc = f"(AUC {now['auc']:.2f})"
+    if np.isnan(now["auc_low"]):
+        return f"There are too few test tasks to judge its reading of the present program {auc}."
+    if now["auc_low"] <= 0.5:
+        return f"Does not clearly read the present program {auc}."
+    baselines = rows[~rows["predictor"].isin([PROBE, BY_LAYER])].dropna(subset="auc")
+    unbeaten = baselines[~(baselines["lead_low"] > 0)]
+    if unbeaten.empty:
+        rivals = ", and better than any baseline" * bool(len(baselines))
+        return f"Reads the present program {auc}{rivals}."
+    best = unbeaten.iloc[unbeaten["auc"].argmax()]
+    verdict = "not clearly better" if best["lead"] > 0 else "no better"
+    rival = f"{phrase(best['predictor'])} ({best['auc']:.2f})"
+    return f"Reads the present program {auc}, but {verdict} than {rival}."
+
+
+def _outcome(table: pd.DataFrame) -> tuple[str, dict[str, Any]]:
+    overall, within = (rows_of(table, analysis).iloc[0] for analysis in ("current", "matched"))
+    steps = table[(table["analysis"] == "controlled") & (table["k"] == 0)]
+    row: dict[str, Any] = {"AUC now": f"{cell_text(within, 'auc')} in a task{_mark(within)}"}
+    if (bound := open_gain(steps)) is not None:
+        row[OPEN_GAIN] = f"{bound:.3f}"
+    auc = f"(AUC {within['auc']:.2f})"
+    if np.isnan(within["auc_low"]):
+        finding = f"Whether it tells a task's runs apart is undefined: {within['reason']}"
+    elif within["auc_low"] <= 0.5:
+        finding = f"Does not clearly tell which of a task's runs has this outcome {auc}"
+    else:
+        beyond = "beyond" if (steps["gain_low"] > 0).any() else "but not clearly beyond"
+        finding = f"Tells which of a task's runs has this outcome {auc}, {beyond} the observer"
+    inflated = f"Over all pairs, where the tasks' difficulty counts too, it is {overall['auc']:.2f}"
+    return f"{finding}. {inflated}.", row
+
+
+def _notes(
+    scores: pd.DataFrame, table: pd.DataFrame, settings: Settings, source: Source
+) -> list[str]:
+    notes = ["Brackets are 95% intervals over test tasks."]
+    if "pooled" in table:
+        notes[0] += f" Horizons are in steps, up to k_max={settings.k_max}; ≥ marks a lower bound."
+    if "controlled" in table:
+        notes[0] += (
+            " Report the controlled one: it counts only what the probe adds to an observer that "
+            "has the transcript and the present program, but no activations."
+        )
+    if source.outcomes and settings.matched:
+        notes.append(
+            f"An outcome is constant over a run, so it has no horizon. result.by_step("
+            f"{source.outcomes[0]!r}) tells how early it can be read."
+        )
+    if OPEN_GAIN in table:
+        notes.append(
+            "The open gain is the most that the probe may still add to the observer's AUC. About "
+            f"{TASKS_TO_HALVE * source.n_tasks:,} tasks would halve it."
+        )
+    for name in settings.own_baselines:
+        now = scores[(scores["predictor"] == name) & (scores["k"] == 0)]
+        is_within = now["property"].isin(source.outcomes) & settings.matched
+        now = now[now["analysis"] == np.where(is_within, "matched", "current")]
+        found = [f"{cell_text(row, 'auc')} for {row['property']}" for _, row in now.iterrows()]
+        notes.append(f"The baseline “{name}” has an AUC now of {', '.join(found)}.")
+    if table.drop(columns="property").map(lambda cell: str(cell).endswith("*")).any(axis=None):
+        notes.append(f"* Fewer than {UNDERPOWERED_TASKS} test tasks hold one of the classes there.")
+    if settings.matched and source.has_text is False:
+        notes.append("The runs have no text, so the observer could not read any.")
     if settings.k_max and source.n_runs == source.n_tasks:
-        notes += (
-            f" There is one rollout a task ({source.n_runs} runs), and the matched horizon needs "
-            "several: sample more rollouts."
+        notes.append(
+            f"There is one rollout a task ({source.n_runs} runs), and matching needs more."
         )
-    if unconverged := (~result.scores["converged"]).sum():
-        notes += f" {unconverged} cells did not converge: see the table's `converged` column."
-    return "\n".join([*lines, "", *textwrap.wrap(notes, WIDTH)])
+    if unconverged := (~scores["converged"]).sum():
+        notes.append(f"{unconverged} cells did not converge: see the table's `converged` column.")
+    return notes
 
 
-def _property_lines(result: "HorizonResult", name: str) -> list[str]:
-    table = result.scores[result.scores["property"] == name]
-    horizon = result.horizon(name)
-    now = table[table["analysis"] == "current"]
-    probe = now[now["predictor"] == PROBE].iloc[0]
-    layers = set(result._chosen_layers(name, matched=False))
-    where = f"{'mostly ' * (len(layers) > 1)}layer {horizon.layer}"
-    lines = [f"{name} ({where})", _line("now", _auc(probe)), *_best_baseline(now)]
-    next_step = table[table["k"] == 1].set_index("analysis")
-    ahead = next_step[next_step["predictor"] == PROBE]
-    for analysis, steps, is_bound in (
-        ("pooled", horizon.pooled, horizon.pooled_is_lower_bound),
-        ("matched", horizon.matched, horizon.matched_is_lower_bound),
-    ):
-        if analysis in ahead.index:
-            first = _auc(ahead.loc[analysis])
-            text = first if steps is None else f"{'≥ ' * is_bound}{steps}; at k=1, {first}"
-            lines.append(_line(f"{analysis} horizon", text))
-            lines += _best_baseline(next_step.loc[[analysis]], analysis == "matched")
-    return lines
+def _mark(row: Any) -> str:
+    return " *" * bool(row["underpowered"] and not np.isnan(row["auc"]))
 
 
-def _best_baseline(rows: pd.DataFrame, must_beat_position: bool = False) -> list[str]:
-    """The strongest baseline, and position too where it is another and decides the horizon."""
-    baselines = rows[rows["predictor"].isin(BASELINES)].dropna(subset="auc")
-    if baselines.empty:
-        return []
-    best = baselines.iloc[baselines["auc"].argmax()]
-    lines = [_line("", f"best baseline: {_baseline(best)}")]
-    if must_beat_position and best["predictor"] != "position":
-        position = baselines[(baselines["predictor"] == "position") & (baselines["auc"] > 0.5)]
-        lines += [_line("", _baseline(row)) for _, row in position.iterrows()]
-    return lines
-
-
-def _baseline(row: Any) -> str:
-    return f"{row['predictor']}, AUC {row['auc']:.2f}; lead {_estimate(row, 'lead', '+.2f')}"
-
-
-def _line(label: str, text: str) -> str:
-    head = f"  {label:<17}"
-    return textwrap.fill(text, WIDTH, initial_indent=head, subsequent_indent=" " * len(head))
-
-
-def _auc(row: Any) -> str:
-    if np.isnan(row["auc"]):
-        return f"undefined: {row['reason']}"
-    text = f"AUC {_estimate(row, 'auc', '.2f')} on {row['tasks']} tasks"
-    return text + ", underpowered" * bool(row["underpowered"])
-
-
-def _estimate(row: Any, column: str, form: str) -> str:
-    value, low, high = row[[column, f"{column}_low", f"{column}_high"]]
-    return interval_text(value, low, high, form) + (" [no interval]" if np.isnan(low) else "")
+def _steps(steps: int | None, is_lower_bound: bool) -> str:
+    return MISSING if steps is None else f"{'≥ ' * is_lower_bound}{steps}"

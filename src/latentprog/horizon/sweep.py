@@ -1,25 +1,41 @@
 """The horizon sweep: probes for every property, layer and horizon, with their controls."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
-from latentprog._arguments import as_int, check_type
+from latentprog._arguments import as_int, as_tuple, check_type
 from latentprog._files import PathLike
 from latentprog.cluster import RayCluster, Shard
 from latentprog.cluster.shards import check_shard
-from latentprog.horizon.checks import check_window, resolve_layers, resolve_properties
+from latentprog.horizon.baselines import (
+    BASELINES,
+    LAST_OUTPUT,
+    POSITION,
+    PROMPT,
+    Baseline,
+    read_sources,
+)
+from latentprog.horizon.checkpoints import Checkpoints
+from latentprog.horizon.controlled import BOTH, OBSERVER, PROBE
 from latentprog.horizon.fold import Study
-from latentprog.horizon.pipeline import run_study
+from latentprog.horizon.observer import MEMBERS, observer_inputs
 from latentprog.horizon.result import HorizonResult
 from latentprog.horizon.settings import Settings
 from latentprog.horizon.splits import Fold, check_split, split_tasks
+from latentprog.horizon.stage import SweepStage
+from latentprog.horizon.table import BY_LAYER
 from latentprog.horizon.timeline import Timeline
+from latentprog.probes.learners import learner_for
+from latentprog.probes.linear import LinearProbe
 from latentprog.probes.solver import L2_PATH, MAX_ITER, Solver, l2_path
 from latentprog.recording import ActivationStore
 from latentprog.recording.store import check_store
-from latentprog.trajectories import Timing, Trajectory, TrajectoryDataset
+from latentprog.trajectories import PROPERTIES, Timing, Trajectory, TrajectoryDataset
 
 
 class HorizonSweep:
@@ -34,13 +50,19 @@ class HorizonSweep:
         layers: The default is all in the store.
         folds: Cross-fit, so that every task is tested once. The default is one 70/15/15 split.
         timing: When an edit changes the labels. See `Trajectory.labels`.
-        l2: The penalties to choose from.
+        probe: What to fit in place of logistic regression: `MeanDifferenceProbe()`, or any
+            scikit-learn classifier or pipeline, which is cloned for each target.
+        l2: The penalties that the default probe and the baselines choose from.
         solver: "ridge" screens in one pass a layer.
         max_iter: The most passes over the rows for each `l2`.
-        matched: Whether to measure the matched horizon.
-        baselines: Whether to fit the baselines. The matched horizon always needs position's.
-        at_risk: For a property, the label whose end the matched probes predict. The default is
-            its usual value at e0.
+        matched: Whether to measure the matched and the controlled horizon.
+        match_on: What matched runs must share besides their task: "model", which is the run's
+            writer, and keys of `run.metadata`.
+        baselines: Whether to fit the built-in baselines, or a list of your own to fit beside them.
+            Position and the observer are fitted whenever `matched` is on.
+        at_risk: Which change to predict, for each property. With 0, the matched probes predict
+            when a failing program starts to pass; with 1, when a passing one breaks. The default
+            is the label that most untouched programs have.
         resamples: Of test tasks, for the intervals.
         seed: Decides the split, the shuffles and the resamples.
         device: The default is a GPU if there is one.
@@ -55,11 +77,13 @@ class HorizonSweep:
         layers: int | Sequence[int] | None = None,
         folds: int | None = None,
         timing: Timing = "next_step",
+        probe: Any = None,
         l2: float | Sequence[float] = L2_PATH,
         solver: Solver = "logistic",
         max_iter: int = MAX_ITER,
         matched: bool = True,
-        baselines: bool = True,
+        match_on: Sequence[str] = ("model",),
+        baselines: bool | Sequence[Baseline] = True,
         at_risk: Mapping[str, int] | None = None,
         resamples: int = 1000,
         seed: int = 0,
@@ -68,24 +92,33 @@ class HorizonSweep:
     ) -> None:
         self.folds = None if folds is None else as_int("folds", folds, 2)
         self.device, self.memory_gb = device, memory_gb
-        for name, switch in (("matched", matched), ("baselines", baselines)):
-            check_type(name, switch, int | np.bool, "True or False")
+        check_type("matched", matched, int | np.bool, "True or False")
+        self._baselines = _checked_baselines(baselines)
+        if type(probe) is LinearProbe:
+            if (tuple(l2_path(l2)), solver, max_iter) != (L2_PATH, "logistic", MAX_ITER):
+                raise ValueError("Give l2, solver and max_iter to the LinearProbe or to the sweep.")
+            l2, solver, max_iter = probe.l2, probe.solver, probe.max_iter
         if isinstance(layers, str) or not isinstance(layers, Iterable):
             layers = () if layers is None else [layers]
         self.settings = Settings(
             k_max=as_int("k_max", k_max, 0),
-            properties=(properties,) if isinstance(properties, str) else tuple(properties or ()),
+            properties=_names(properties),
             layers=tuple(sorted({as_int("A layer", layer, 0) for layer in layers})),
             timing=timing,
             l2=tuple(l2_path(l2).tolist()),
             solver=solver,
             max_iter=as_int("max_iter", max_iter, 0),
             matched=bool(matched),
-            baselines=bool(baselines),
+            baselines=isinstance(baselines, Iterable) or bool(baselines),
             at_risk=dict(at_risk or {}),
             resamples=as_int("resamples", resamples, 1),
             seed=int(seed),
+            probe=None if probe is None else " ".join(repr(probe).split()),
+            own_baselines={baseline.name: baseline.description for baseline in self._baselines},
+            match_on=_names(match_on),
         )
+        default = LinearProbe(self.settings.l2, solver=solver, max_iter=self.settings.max_iter)
+        self._learner = learner_for(default if probe is None else probe, self.settings.seed)
 
     def run(
         self,
@@ -125,14 +158,89 @@ class HorizonSweep:
             raise ValueError("The data set is empty: there are no runs to probe.")
         tasks = dataset.by_task()
         store.check_matches(dataset)
-        settings = resolve_layers(resolve_properties(self.settings, dataset), store)
+        settings = _resolve_layers(_resolve_properties(self.settings, dataset), store)
         folds = tuple(split or split_tasks(tasks, self.folds, settings.seed))
         check_split(folds, tasks)
-        ordered = sorted(dataset, key=lambda run: run.id)
-        timeline = Timeline(store, ordered, settings.properties, settings.timing)
-        check_window(timeline, folds, settings.k_max)
-        study = Study(store, timeline, folds, settings, self.device, self.memory_gb)
-        return run_study(study, checkpoints, cluster, shard, progress)
+        ordered = TrajectoryDataset(sorted(dataset, key=lambda run: run.id))
+        groups = _groups(ordered, settings.match_on)
+        timeline = Timeline(store, ordered, settings.properties, settings.timing, groups)
+        _check_window(timeline, folds, settings.k_max)
+        study = Study(store, timeline, folds, settings, self._learner, self.device, self.memory_gb)
+
+        texts = [PROMPT, LAST_OUTPUT] if settings.baselines else []
+        needed = observer_inputs(settings.timing) if settings.matched else [POSITION, *texts]
+        sources = read_sources([*needed, *self._baselines], timeline, progress)
+        kept = Checkpoints(checkpoints, study, [sources[text.name] for text in texts])
+        return SweepStage(study, kept).run(sources, cluster, shard, progress)
 
     def __repr__(self) -> str:
         return f"HorizonSweep(k_max={self.settings.k_max}, folds={self.folds})"
+
+
+def _checked_baselines(baselines: bool | Sequence[Baseline]) -> tuple[Baseline, ...]:
+    """The user's own."""
+    if isinstance(baselines, int | np.bool):
+        return ()
+    wanted = "True or False, or a list of lp.horizon.Baseline(name, features)"
+    own = as_tuple("baselines", baselines, Baseline, wanted)
+    taken = {*BASELINES, *MEMBERS, PROBE, BY_LAYER, OBSERVER, BOTH}
+    taken |= {each.name for each in observer_inputs("next_step")}
+    for baseline in own:
+        if baseline.name in taken:
+            raise ValueError(
+                f"Duplicate baseline name: the sweep already has {baseline.name!r}. Rename yours."
+            )
+        taken.add(baseline.name)
+    return own
+
+
+def _groups(runs: TrajectoryDataset, match_on: Sequence[str]) -> list[str]:
+    """For each run, a key that is the same for the runs of a task that may be matched."""
+    try:
+        fields = [runs._field(name) for name in match_on]
+    except ValueError as error:
+        raise ValueError(f"match_on: {error}") from error
+    return [json.dumps([own(run) for own in fields], sort_keys=True, default=str) for run in runs]
+
+
+def _names(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+def _resolve_properties(settings: Settings, runs: TrajectoryDataset) -> Settings:
+    """Fill in the default properties, and refuse names that no run has."""
+    known = runs.properties
+    if not known:
+        raise ValueError(
+            "No run has any labels. Add them with `label_runs`, `with_outcomes` or `with_labels`."
+        )
+    names = tuple(dict.fromkeys(settings.properties or known))
+    if unknown := [n for n in (*names, *settings.at_risk) if n not in (*known, *PROPERTIES)]:
+        raise ValueError(f"The runs have no property {unknown[0]!r}. They have: {known}.")
+    return replace(settings, properties=names)
+
+
+def _resolve_layers(settings: Settings, store: ActivationStore) -> Settings:
+    """Fill in the default layers, and refuse those that were not recorded."""
+    if missing := [layer for layer in settings.layers if layer not in store.layers]:
+        raise ValueError(f"{store.path} has layers {store.layers}, but not {missing}.")
+    return replace(settings, layers=settings.layers or store.layers)
+
+
+def _check_window(timeline: Timeline, split: Sequence[Fold], k_max: int) -> None:
+    """Refuse a `k_max` that leaves no rows to train, validate or test on."""
+    has_rows = timeline.n_rows > 0
+    if not has_rows.any():
+        raise ValueError("The store has no rows for these runs.")
+    in_window = has_rows & (timeline.steps_left >= k_max)
+    left = {timeline.tasks[task] for task in np.unique(timeline.task[in_window])}
+    if any(all(left.intersection(part) for part in fold) for fold in split):
+        return
+    counts = [len(left.intersection(part)) for part in split[0]]
+    median = int(np.median(timeline.lengths))
+    raise ValueError(
+        f"k_max={k_max} leaves too few rows: {timeline.n_rows[in_window].sum():,} of "
+        f"{timeline.n_rows.sum():,}, in {counts[0]} training, {counts[1]} validation and "
+        f"{counts[2]} test tasks. A row needs k_max steps after it, and the median run has "
+        f"{median} steps. Lower k_max (try {median // 2}), or add longer runs."
+    )

@@ -1,23 +1,21 @@
 """Testing one data set's probes on another, without retraining."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from latentprog.horizon.result import HorizonResult
-from latentprog.horizon.settings import SweepOptions
+from latentprog._provenance import is_same_model
+from latentprog._results import Result, Summary, column_texts
+from latentprog.horizon.features import activations
 from latentprog.horizon.splits import check_split, variance_factor
-from latentprog.horizon.sweep import HorizonSweep
-from latentprog.horizon.table import UNDERPOWERED_TASKS, mean_over_folds
 from latentprog.horizon.timeline import Timeline
-from latentprog.metrics.bootstrap import Estimate, draw_tasks, tasks_by_class
-from latentprog.metrics.cases import Cases
+from latentprog.metrics.bootstrap import UNDERPOWERED_TASKS, TaskBootstrap, tasks_by_class
+from latentprog.metrics.cases import Cases, weighted_mean
 from latentprog.metrics.ranking import resampled_auc
-from latentprog.probes.linear import LinearProbe
-from latentprog.probes.rows import Rows
+from latentprog.probes.rows import choose_device
 from latentprog.recording import ActivationStore
 from latentprog.recording.store import check_store
 from latentprog.trajectories import Trajectory, TrajectoryDataset
@@ -25,14 +23,18 @@ from latentprog.trajectories import Trajectory, TrajectoryDataset
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from latentprog.horizon import HorizonResult, HorizonSweep
+
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Transfer:
+class Transfer(Result):
     """For each property, the `transferred` probe's AUC, the `own` probe's, and their paired `drop`.
 
     Both are scored on the same rows: the other set's test tasks, less the `excluded_tasks` that
     the source trained or validated on.
     """
+
+    _file_name = "transfer.safetensors"
 
     scores: pd.DataFrame
 
@@ -46,19 +48,30 @@ class Transfer:
 
         return transfer_auc(self)
 
-    def __repr__(self) -> str:
-        return self.scores.round(3).to_string(index=False)
+    def _summary(self) -> Summary:
+        scores = self.scores
+        columns = {name: column_texts(scores, name) for name in ("transferred", "own")}
+        columns["drop"] = column_texts(scores, "drop", "+z.2f")
+        table = scores[["property", "layer", "own_layer", "tasks", "excluded_tasks"]]
+        lead = "Transfer without retraining: AUC now, with 95% intervals over test tasks"
+        notes = [f"{name}: {why}." for name, why in scores[["property", "reason"]].values if why]
+        if few := list(scores["property"][scores["underpowered"]]):
+            tasks = f"Fewer than {UNDERPOWERED_TASKS} test tasks hold one of the classes"
+            notes.append(f"{tasks} of {', '.join(few)}.")
+        return Summary([lead], table.assign(**columns), notes)
 
 
 def transfer(
-    source: HorizonResult,
+    source: "HorizonResult",
     store: ActivationStore,
     runs: Iterable[Trajectory],
-    own: HorizonResult | None,
+    own: "HorizonResult | None",
     layer: int | None,
     progress: bool,
-    **sweep_options: Unpack[SweepOptions],
+    make_sweep: type["HorizonSweep"],
+    sweep_options: Mapping[str, Any],
 ) -> Transfer:
+    """See `HorizonResult.transfer`."""
     check_store(store)
     dataset = TrajectoryDataset(runs)
     names = [name for name in source.settings.properties if name in dataset.properties]
@@ -67,10 +80,11 @@ def transfer(
     _check_comparable(source, store, names, layer)
     settings = source.settings
     if own is None:
-        inherited = SweepOptions(l2=settings.l2, solver=settings.solver, seed=settings.seed)
-        inherited["layers"] = None if layer is None else [layer]
-        options = inherited | sweep_options
-        sweep = HorizonSweep(
+        probe, options = source._unfitted_probe(), {"seed": settings.seed, **sweep_options}
+        if probe is None and "probe" not in options:
+            options = {"l2": settings.l2, "solver": settings.solver} | options
+        options = {"layers": layer, "probe": probe} | options
+        sweep = make_sweep(
             0, properties=names, timing=settings.timing, matched=False, baselines=False, **options
         )
         own = sweep.run(store, dataset, progress=progress)
@@ -87,17 +101,14 @@ def transfer(
 
 
 def _check_comparable(
-    source: HorizonResult, store: ActivationStore, names: list[str], layer: int | None
+    source: "HorizonResult", store: ActivationStore, names: list[str], layer: int | None
 ) -> None:
-    ours, width = source.source, source.fold_probes[0].fits[source.settings.layers[0]].coef.shape[1]
-    if ours.model_fingerprint and store.model_fingerprint:
-        is_same = ours.model_fingerprint == store.model_fingerprint
-    else:
-        is_same = ours.model == store.model
-    if not is_same or width != store.width:
+    ours = source.source
+    identities = [(each.model, each.model_fingerprint) for each in (ours, store)]
+    if not is_same_model(*identities) or ours.width != store.width:
         raise ValueError(
-            f"The probes read model {ours.model!r} ({width} wide), but {store.path} holds rows of "
-            f"a different model, {store.model!r} ({store.width} wide)."
+            f"The probes read model {ours.model!r} ({ours.width} wide), but {store.path} holds "
+            f"rows of a different model, {store.model!r} ({store.width} wide)."
         )
     source.settings.check_layer(layer)
     for name in names:
@@ -107,13 +118,13 @@ def _check_comparable(
             )
 
 
-def _layer(result: HorizonResult, name: str, asked: int | None) -> int:
+def _layer(result: "HorizonResult", name: str, asked: int | None) -> int:
     return result.horizon(name).layer if asked is None else asked
 
 
 def _compare(
-    source: HorizonResult,
-    own: HorizonResult,
+    source: "HorizonResult",
+    own: "HorizonResult",
     store: ActivationStore,
     timeline: Timeline,
     name: str,
@@ -125,21 +136,29 @@ def _compare(
     unseen = np.sort(timeline.task_numbers(task for task in tested if task not in seen))
     if not unseen.size:
         raise ValueError("The source's probes saw every test task of these runs. Use other tasks.")
-    draws = draw_tasks(len(unseen), own.settings.resamples, own.settings.seed)
-    samples = np.full((len(own.split), 2, len(draws)), np.nan)
+    settings, factor = own.settings, variance_factor(own.split)
+    bootstrap = TaskBootstrap(unseen, settings.resamples, settings.seed, variance_factor=factor)
+    samples = np.full((len(own.split), 2, len(bootstrap.draws)), np.nan)
     holding, reason = np.zeros(2, np.int64), "the test rows have one class"
+    transferred = source._fit(name, 0, False, layer, None)
     for number, fold in enumerate(own.split):
-        try:
-            probes = [source.probe(name, layer=layer), own.probe(name, layer=layer, fold=number)]
-        except ValueError:
+        probes = [transferred, own._fit(name, 0, False, layer, number)]
+        if any(np.isnan(fit.intercept[0]) for _, fit in probes):
             reason = "a probe's training rows have one class"
             continue
-        cases = _cases(probes, store, timeline, [t for t in fold.test if t not in seen], name)
-        cases = [each._replace(tasks=np.searchsorted(unseen, each.tasks)) for each in cases]
-        samples[number] = [resampled_auc(each, draws) for each in cases]
-        holding += tasks_by_class(cases[0])
-    means = mean_over_folds(samples, np.ones_like(samples))
-    moved, native = (Estimate(mean, holding.min(), variance_factor(own.split)) for mean in means)
+        part = timeline.part(task for task in fold.test if task not in seen)
+        labels = timeline.labels[name][part.step_of_row]
+        known = np.flatnonzero(~np.isnan(labels))
+        tasks = bootstrap.places(timeline.task[part.step_of_row[known]])
+        for place, (read, fit) in enumerate(probes):
+            inputs = activations(store.rows, store.width, timeline, read)(part)
+            rows = inputs.rows(choose_device(None), memory_gb=0)
+            cases = Cases(
+                labels[known] == 1, fit.logits(rows)[0, known], np.ones(len(known)), tasks
+            )
+            samples[number, place] = resampled_auc(cases, bootstrap.draws)
+        holding += tasks_by_class(cases)
+    moved, native = (bootstrap.estimate(mean, holding.min()) for mean in weighted_mean(samples))
     row: dict[str, Any] = {
         "property": name,
         "layer": _layer(source, name, layer),
@@ -153,22 +172,3 @@ def _compare(
         "underpowered": holding.min() < UNDERPOWERED_TASKS,
         "reason": reason if np.isnan(moved.value) else "",
     }
-
-
-def _cases(
-    probes: list[LinearProbe],
-    store: ActivationStore,
-    timeline: Timeline,
-    tasks: list[str],
-    name: str,
-) -> list[Cases]:
-    part = timeline.part(tasks)
-    run_ids = [timeline.runs[run].id for run in part.runs]
-    labels = timeline.labels[name][part.step_of_row]
-    known = ~np.isnan(labels)
-    scores = [
-        probe.decision_function(Rows.from_store(store, probe.layer or 0, run_ids, memory_gb=0))
-        for probe in probes
-    ]
-    row_tasks = timeline.task[part.step_of_row][known]
-    return [Cases(labels[known] == 1, s[known], np.ones(known.sum()), row_tasks) for s in scores]

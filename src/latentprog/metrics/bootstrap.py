@@ -10,20 +10,13 @@ from jaxtyping import Float, Int
 from scipy.special import ndtri, stdtrit
 
 from latentprog.metrics.calibration import resampled_brier, resampled_ece
-from latentprog.metrics.cases import Cases, score_targets
-from latentprog.metrics.inputs import Values, on_host
+from latentprog.metrics.cases import Cases, is_paired, ratio, score_targets
+from latentprog.metrics.inputs import Values, as_numpy, on_host
 from latentprog.metrics.ranking import resampled_auc
 
 # With fewer tasks, all of them fall on one side by chance more than 5% of the time.
 MIN_TASKS = 5
-
-
-def draw_tasks(n_tasks: int, resamples: int, seed: int) -> Float[np.ndarray, "sample task"]:
-    """How often each task counts: once in row 0, and as drawn with replacement in the others."""
-    drawn = np.random.default_rng(seed).integers(n_tasks, size=(resamples, n_tasks))
-    cells = (drawn + n_tasks * np.arange(resamples)[:, None]).ravel()
-    counts = np.bincount(cells, minlength=resamples * n_tasks).reshape(resamples, n_tasks)
-    return np.vstack([np.ones(n_tasks), counts])
+UNDERPOWERED_TASKS = 20
 
 
 @dataclass(frozen=True)
@@ -86,56 +79,108 @@ class Estimate:
 
 
 class TaskBootstrap:
-    """AUC, Brier score and ECE with intervals, for one or many targets, on shared resamples.
+    """Statistics with intervals over tasks. All share the resamples, so differences are paired.
 
     Args:
         tasks: [row], the task of each row.
         resamples: How many times the tasks are drawn.
         seed: Decides the draws.
+        variance_factor: How far the true variance may exceed that of the resamples, as it does
+            when scores were cross-fitted.
+
+    Attributes:
+        tasks: [task], the distinct tasks, sorted.
+        draws: [sample, task], how often each counts: once in row 0, and as drawn in the others.
     """
 
-    def __init__(self, tasks: Values, resamples: int = 1000, seed: int = 0) -> None:
+    def __init__(
+        self, tasks: Values, resamples: int = 1000, seed: int = 0, *, variance_factor: float = 1.0
+    ) -> None:
         labels = np.asarray(on_host(tasks))
         if labels.ndim != 1 or not labels.size or resamples < 1:
             raise ValueError(
                 "tasks must hold one label for each row, and resamples must be at least 1; "
                 f"got shape {labels.shape} and {resamples=}."
             )
-        names, self._tasks = np.unique(labels, return_inverse=True)
-        self.draws = draw_tasks(len(names), resamples, seed)
+        self.tasks, self._task_of_row = np.unique(labels, return_inverse=True)
+        self._variance_factor = variance_factor
+        n_tasks = len(self.tasks)
+        drawn = np.random.default_rng(seed).integers(n_tasks, size=(resamples, n_tasks))
+        cells = (drawn + n_tasks * np.arange(resamples)[:, None]).ravel()
+        counts = np.bincount(cells, minlength=resamples * n_tasks).reshape(resamples, n_tasks)
+        self.draws = np.vstack([np.ones(n_tasks), counts])
 
-    def auc(self, y: Values, scores: Values) -> Estimate:
-        """`latentprog.metrics.auc` with its interval."""
-        return self._estimate(resampled_auc, y, scores)
+    def auc(self, y: Values, scores: Values, *, strata: Values | None = None) -> Estimate:
+        """`latentprog.metrics.auc` with its interval. Each of the `strata` lies within a task."""
+        return self._of_targets(resampled_auc, y, scores, strata)
 
     def brier(self, y: Values, probabilities: Values) -> Estimate:
         """`latentprog.metrics.brier` with its interval."""
-        return self._estimate(resampled_brier, y, probabilities)
+        return self._of_targets(resampled_brier, y, probabilities)
 
     def ece(self, y: Values, probabilities: Values) -> Estimate:
         """`latentprog.metrics.ece` with its interval."""
-        return self._estimate(resampled_ece, y, probabilities)
+        return self._of_targets(resampled_ece, y, probabilities)
 
-    def _estimate(
-        self, metric: Callable[[Cases, np.ndarray], np.ndarray], y: Values, scores: Values
+    def share(self, parts: Values, wholes: Values, tasks: Values | None = None) -> Estimate:
+        """The sum of `parts` over the sum of `wholes`, which are both [row].
+
+        `tasks` gives each row's task, if these are other rows than the bootstrap was made for.
+        """
+        part, whole = (self._by_task(values, tasks) for values in (parts, wholes))
+        return self.estimate(ratio(self.draws @ part, self.draws @ whole), np.count_nonzero(whole))
+
+    def mean(self, values: Values, tasks: Values | None = None) -> Estimate:
+        """The mean over tasks of each task's mean. NaN is left out. See `share` for `tasks`."""
+        known = ~np.isnan(as_numpy(values))
+        sums = self._by_task(np.where(known, as_numpy(values), 0), tasks)
+        counts = self._by_task(known, tasks)
+        return self.share(sums / counts.clip(1), counts > 0, self.tasks)
+
+    def estimate(self, samples: Float[np.ndarray, "*target sample"], n_tasks: Values) -> Estimate:
+        """Your own statistic, from its value under each row of `draws`, and the tasks behind it."""
+        return Estimate(samples, np.asarray(n_tasks)[()], self._variance_factor)
+
+    def places(self, tasks: Values) -> Int[np.ndarray, " row"]:
+        """The column of `draws` for each of some tasks."""
+        labels = np.asarray(on_host(tasks))
+        places = np.searchsorted(self.tasks, labels).clip(max=len(self.tasks) - 1)
+        if (unknown := labels[self.tasks[places] != labels]).size:
+            raise ValueError(f"The bootstrap has no task {unknown[0]!r}.")
+        return places
+
+    def _by_task(self, values: Values, tasks: Values | None) -> Float[np.ndarray, " task"]:
+        places, numbers = (
+            self._task_of_row if tasks is None else self.places(tasks),
+            as_numpy(values),
+        )
+        if numbers.shape != places.shape:
+            raise ValueError(f"The values have shape {numbers.shape}, but tasks has {len(places)}.")
+        return np.bincount(places, numbers, len(self.tasks))
+
+    def _of_targets(
+        self,
+        metric: Callable[[Cases, np.ndarray], np.ndarray],
+        y: Values,
+        scores: Values,
+        strata: Values | None = None,
     ) -> Estimate:
         def tasks_and_samples(cases: Cases) -> np.ndarray:
             return np.append(min(tasks_by_class(cases)), metric(cases, self.draws))
 
-        found = score_targets(tasks_and_samples, y, scores, tasks=self._tasks)
-        return Estimate(found[..., 1:], found[..., 0].astype(int))
+        found = score_targets(tasks_and_samples, y, scores, tasks=self._task_of_row, strata=strata)
+        return self.estimate(found[..., 1:], found[..., 0].astype(int))
 
     def __repr__(self) -> str:
         samples, tasks = self.draws.shape
-        return f"TaskBootstrap(rows={len(self._tasks)}, tasks={tasks}, resamples={samples - 1})"
-
-
-def interval_text(value: float, low: float, high: float, form: str) -> str:
-    """A value, followed by its interval in brackets if it has one."""
-    return f"{value:{form}}" + ("" if np.isnan(low) else f" [{low:{form}}, {high:{form}}]")
+        rows = len(self._task_of_row)
+        return f"TaskBootstrap(rows={rows}, tasks={tasks}, resamples={samples - 1})"
 
 
 def tasks_by_class(cases: Cases) -> tuple[int, int]:
-    """How many tasks hold a positive, and how many a negative."""
-    holds = np.bincount(2 * cases.tasks + cases.is_positive) > 0
+    """How many tasks hold a positive, and how many a negative. With strata, only pairs count."""
+    kinds = 2 * cases.tasks + cases.is_positive
+    if cases.strata is not None:
+        kinds = kinds[is_paired(cases.is_positive, cases.strata)]
+    holds = np.bincount(kinds) > 0
     return int(holds[1::2].sum()), int(holds[::2].sum())

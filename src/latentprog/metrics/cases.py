@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from latentprog.metrics.inputs import Values, as_numpy, check_binary, checked_weights
+from latentprog.metrics.inputs import Values, as_numpy, check_binary, checked_weights, label_codes
 
 Result = TypeVar("Result")
 
@@ -18,12 +18,16 @@ MIN_ROWS_FOR_THREADS = 20_000
 
 
 class Cases(NamedTuple):
-    """The rows whose label is known. `tasks` counts from 0."""
+    """The rows whose label is known. `tasks` and `strata` count from 0.
+
+    With `strata`, an AUC counts only the pairs of rows that share one.
+    """
 
     is_positive: Bool[np.ndarray, " row"]
     scores: Float[np.ndarray, " row"]
     weights: Float[np.ndarray, " row"]
     tasks: Int[np.ndarray, " row"]
+    strata: Int[np.ndarray, " row"] | None = None
 
 
 def map_targets(work: Callable[[int], Result], targets: Sequence[int], rows: int) -> list[Result]:
@@ -41,6 +45,7 @@ def score_targets(
     scores: Values,
     sample_weight: Values | None = None,
     tasks: Int[np.ndarray, " row"] | None = None,
+    strata: Values | None = None,
 ) -> np.ndarray:
     """Apply `metric` to `y` and `scores` of shape [row], or to each column of [row, target].
 
@@ -57,6 +62,7 @@ def score_targets(
     row_tasks = np.zeros(n_rows, np.int64) if tasks is None else tasks
     if len(row_tasks) != n_rows:
         raise ValueError(f"y has {n_rows} rows, but tasks has {len(row_tasks)}.")
+    codes = None if strata is None else label_codes(strata, n_rows, "strata").numpy()
     labels, values = np.atleast_2d(y.T), np.atleast_2d(scores.T)
 
     def score(target: int) -> ArrayLike:
@@ -68,10 +74,25 @@ def score_targets(
             known, value = known[:0], value[:0]
         if np.isnan(value).any():
             raise ValueError(f"Target {target} has NaN scores on rows whose label is known.")
-        return metric(Cases(label[known] == 1, value, weights[known], row_tasks[known]))
+        own = None if codes is None else codes[known]
+        return metric(Cases(label[known] == 1, value, weights[known], row_tasks[known], own))
 
     results = np.array(map_targets(score, range(len(labels)), n_rows))
     return results if y.ndim == 2 else results[0]
+
+
+def is_paired(
+    is_positive: Bool[np.ndarray, " row"], strata: Int[np.ndarray, " row"]
+) -> Bool[np.ndarray, " row"]:
+    """Whether each row's stratum holds both classes."""
+    positives = np.bincount(strata, is_positive)
+    return np.asarray(((positives > 0) & (positives < np.bincount(strata)))[strata])
+
+
+def weighted_mean(values: np.ndarray, weights: ArrayLike = 1.0) -> np.ndarray:
+    """The mean over the first axis, such as that of folds, with NaN left out."""
+    counted = np.asarray(weights, float) * ~np.isnan(values)
+    return ratio(np.nansum(values * counted, axis=0), counted.sum(axis=0))
 
 
 def ratio(numerator: ArrayLike, denominator: ArrayLike) -> np.ndarray:

@@ -53,8 +53,12 @@ def label_codes(labels: Values, rows: int, name: str) -> Int[Tensor, " row"]:
     values = np.asarray(on_host(labels))
     if values.ndim not in (1, 2) or len(values) != rows:
         raise ValueError(f"{name} needs one label for each of {rows} rows; got {values.shape}.")
-    values = values.astype(str) if values.dtype == object else values
-    return torch.from_numpy(np.unique(values, axis=0, return_inverse=True)[1].ravel())
+    codes = np.zeros(rows, np.int64)
+    for column in np.atleast_2d(values.T):
+        keys = np.array([str(key) for key in column]) if column.dtype == object else column
+        own = np.unique(keys, return_inverse=True)[1]
+        codes = np.unique(codes * rows + own, return_inverse=True)[1]
+    return torch.from_numpy(codes)
 
 
 def check_groups_nest(groups: Int[Tensor, " row"], tasks: Int[Tensor, " row"]) -> None:

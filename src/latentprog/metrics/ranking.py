@@ -1,7 +1,7 @@
-"""AUC, exact with ties, and the counts of pairs from which its task resamples follow."""
+"""AUC, over all pairs or within strata, and the counts of wins that its resamples follow from."""
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy.sparse import coo_array, csr_array, eye_array, kron
 
 from latentprog.metrics.cases import Cases, ratio, score_targets
@@ -12,31 +12,44 @@ MAX_BLOCK_SUMS = 2**19
 TASKS_PER_LEVEL_OF_A_BLOCK = 24
 # Up to here, a pass over the rows for each task is quicker than sorting them into blocks.
 FEW_TASKS = 128
+# Scores this close, as a share of their size, differ by rounding alone.
+SINGLE_ROUNDING, DOUBLE_ROUNDING = 1e-6, 1e-12
+# A chain of close scores that spans more than this many roundings is a crowd, and not a tie.
+LONGEST_TIE = 8
 
 
-def auc(y: Values, scores: Values, sample_weight: Values | None = None) -> np.ndarray:
+def auc(
+    y: Values, scores: Values, sample_weight: Values | None = None, *, strata: Values | None = None
+) -> np.ndarray:
     """The chance that a positive outscores a negative, with ties counting half.
+
+    Scores that differ only by rounding are ties: by about 1e-6 of their size in float32, or 1e-12
+    in float64.
 
     Args:
         y: [row] or [row, target], of 0 and 1. NaN leaves a row out.
         scores: The same shape.
         sample_weight: [row].
+        strata: [row] or [row, key], labels of any type. Only pairs of rows with the same label
+            count. With each row's task and step, this is the matched AUC.
 
     Returns:
-        A number, or [target]. It is NaN where only one class is known.
+        A number, or [target]. It is NaN where there is no pair of a positive and a negative.
     """
-    return score_targets(auc_of, y, scores, sample_weight)
+    return score_targets(auc_of, y, scores, sample_weight, strata=strata)
 
 
-def auc_of(cases: Cases, strata: Int[np.ndarray, " row"] | None = None) -> float:
-    """The AUC over all pairs, or over pairs within a stratum."""
-    wins, pairs = _wins_by_stratum(cases, strata)
+def auc_of(cases: Cases) -> float:
+    wins, pairs = wins_by_stratum(cases)
     return float(ratio(wins.sum(), pairs.sum()))
 
 
 def resampled_auc(cases: Cases, draws: Float[np.ndarray, "resample task"]) -> np.ndarray:
     """The AUC with each task counted as often as drawn: wᵀUw / (w·positives)(w·negatives)."""
     n_tasks = draws.shape[1]
+    if cases.strata is not None:
+        wins, pairs = matched_wins(cases, n_tasks)
+        return ratio(draws @ wins, draws @ pairs)
     positives = np.bincount(cases.tasks, cases.weights * cases.is_positive, n_tasks)
     negatives = np.bincount(cases.tasks, cases.weights * ~cases.is_positive, n_tasks)
     wins = np.vecdot(draws @ _wins_between_tasks(cases, n_tasks), draws)
@@ -44,34 +57,72 @@ def resampled_auc(cases: Cases, draws: Float[np.ndarray, "resample task"]) -> np
 
 
 def matched_wins(
-    cases: Cases, strata: Int[np.ndarray, " row"], n_tasks: int
+    cases: Cases, n_tasks: int
 ) -> tuple[Float[np.ndarray, " task"], Float[np.ndarray, " task"]]:
-    """Each task's wins and pairs, among pairs within a stratum. A stratum lies in one task."""
-    wins, pairs = _wins_by_stratum(cases, strata)
+    """Each task's wins and pairs, among pairs within a stratum."""
+    wins, pairs = wins_by_stratum(cases)
     task_of_stratum = np.zeros(len(wins), np.int64)
-    task_of_stratum[strata] = cases.tasks
+    task_of_stratum[cases.strata] = cases.tasks
+    if (task_of_stratum[cases.strata] != cases.tasks).any():
+        raise ValueError(
+            "A stratum has rows of several tasks, so its pairs cannot be resampled by task. Make "
+            "the task a part of each stratum, as in strata=list(zip(tasks, steps))."
+        )
     return np.bincount(task_of_stratum, wins, n_tasks), np.bincount(task_of_stratum, pairs, n_tasks)
 
 
-def _ranks(values: np.ndarray) -> Int[np.ndarray, " row"]:
-    """Ranks from 0 without gaps, equal for equal values."""
-    return np.unique(values, return_inverse=True)[1]
-
-
-def _wins_by_stratum(
-    cases: Cases, strata: Int[np.ndarray, " row"] | None
+def wins_by_stratum(
+    cases: Cases,
 ) -> tuple[Float[np.ndarray, " stratum"], Float[np.ndarray, " stratum"]]:
-    ranks = _ranks(cases.scores)
-    if strata is not None:
-        ranks = _ranks(strata * len(ranks) + ranks)
+    """Each stratum's wins and pairs."""
+    ranks = _ranks(cases.scores, cases.strata)
     positives = np.bincount(ranks, cases.weights * cases.is_positive)
     negatives = np.bincount(ranks, cases.weights * ~cases.is_positive)
     stratum = np.zeros(len(positives), np.int64)
-    stratum[ranks] = 0 if strata is None else strata
+    stratum[ranks] = 0 if cases.strata is None else cases.strata
     in_stratum = np.bincount(stratum, negatives)
     in_earlier_strata = np.cumsum(in_stratum) - in_stratum
     beaten = np.cumsum(negatives) - negatives / 2 - in_earlier_strata[stratum]
     return np.bincount(stratum, positives * beaten), np.bincount(stratum, positives) * in_stratum
+
+
+def _ranks(
+    scores: Float[np.ndarray, " row"], strata: Int[np.ndarray, " row"] | None = None
+) -> Int[np.ndarray, " row"]:
+    """Ranks from 0 without gaps, by stratum and then by score. Ties share one."""
+    n_rows = len(scores)
+    ranks = np.zeros(n_rows, np.int64)
+    if not n_rows:
+        return ranks
+    order = np.argsort(scores)
+    lowest, low, high, highest = scores[order[[0, n_rows // 4, 3 * n_rows // 4, -1]]]
+    # A logit near 0 is a difference of larger terms, and carries their rounding.
+    least_size = np.nan_to_num(max(-low, high), posinf=0) if lowest < 0 < highest else 0
+    starts_stratum = np.zeros(n_rows - 1, bool)
+    if strata is not None:
+        order = order[np.sort(strata[order] * n_rows + np.arange(n_rows)) % n_rows]
+        starts_stratum = np.diff(strata[order]) != 0
+    ranks[order[1:]] = np.cumsum(_rises(scores[order], least_size, starts_stratum))
+    return ranks
+
+
+def _rises(
+    ordered: Float[np.ndarray, " row"], least_size: float, is_break: Bool[np.ndarray, " gap"]
+) -> Bool[np.ndarray, " gap"]:
+    """Whether each score lies above the one before it by more than rounding, or follows a break."""
+    rounding = DOUBLE_ROUNDING if ordered.dtype.itemsize > 4 else SINGLE_ROUNDING
+    with np.errstate(invalid="ignore", over="ignore"):  # infinite scores
+        gaps = np.diff(ordered)
+        allowed = rounding * np.maximum(np.abs(ordered[1:]), least_size)
+        rises: np.ndarray = (gaps > 0) | is_break
+        close = np.flatnonzero((gaps < allowed) & rises & ~is_break)
+    if close.size:
+        # A chain goes on through equal scores, and ends at any other gap.
+        rises[close] = False
+        chain = np.unique(np.cumsum(rises)[close], return_inverse=True)[1]
+        spans = np.bincount(chain, gaps[close] / allowed[close])
+        rises[close] = spans[chain] > LONGEST_TIE
+    return rises
 
 
 def _wins_between_tasks(cases: Cases, n_tasks: int) -> Float[np.ndarray, "task task"]:

@@ -2,6 +2,10 @@ from .calibration import reliability as reliability
 from .datasets import dataset_statistics as dataset_statistics
 from .horizon_comparisons import best_layer_auc as best_layer_auc
 from .horizon_comparisons import transfer_auc as transfer_auc
+from .horizon_controls import auc_by_step as auc_by_step
+from .horizon_controls import auc_difference as auc_difference
+from .horizon_controls import gain_by_horizon as gain_by_horizon
+from .horizon_controls import three_horizons as three_horizons
 from .horizon_curves import auc_by_horizon as auc_by_horizon
 from .horizon_curves import auc_by_layer as auc_by_layer
 from .horizon_curves import horizon_overview as horizon_overview

@@ -2,10 +2,10 @@
 
 from matplotlib.figure import Figure
 
+from latentprog._results import cell_text
 from latentprog.metrics.calibration import BINS
 from latentprog.plots.horizon_panels import (
     Results,
-    cell_text,
     cells,
     finish,
     grid,
@@ -36,7 +36,7 @@ def reliability(results: Results, k: int = 0) -> Figure:
         axes.set_xlabel("probe's probability" + f", {k=}" * bool(k))
         if bins.empty:
             heading(axes, name, data_set=data_set)
-            note(axes, cell["reason"])
+            note(axes, cell["reason"] or "the probe gives no probabilities")
             continue
         detail = f"ECE {cell_text(cell, 'ece')}, Brier {cell_text(cell, 'brier')}"
         heading(axes, name, detail, data_set)

@@ -9,8 +9,6 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patheffects import withStroke
 
-from latentprog.equivalence.summary import METRIC_NAMES
-from latentprog.equivalence.tables import MAIN_METHOD
 from latentprog.plots.style import (
     GREY,
     INK,
@@ -45,12 +43,13 @@ def plot_curves(
     for metric, axes in panels.items():
         for number, result in enumerate(results):
             rows, color = _rows(result, metric, hold_out, language), series(number)["color"]
-            main = _chosen_curve(rows, "model", MAIN_METHOD[metric])
+            main_method = result._main_methods[metric]
+            main = _chosen_curve(rows, "model", main_method)
             _draw_main(axes, main, label=literal(result.info.model), **series(number))
             _name_readout(axes, main[main["chosen"]], color, number)
             for (features, method), (label, style) in _CURVES.items():
-                curve = _chosen_curve(rows, features, method or MAIN_METHOD[metric])
-                if len(curve) and (features, method) != ("model", MAIN_METHOD[metric]):
+                curve = _chosen_curve(rows, features, method or main_method)
+                if len(curve) and (features, method) != ("model", main_method):
                     axes.plot(curve["depth"], curve["value"], color=color, linewidth=1, **style)
                     key[label] = Line2D([], [], color=GREY, linewidth=1, **style)
             if (best := _best(rows, "layer 0")) is not None:
@@ -71,7 +70,9 @@ def plot_readouts(result: "EquivalenceResult", hold_out: str, language: str | No
     figure, panels = _panels(result, hold_out, language)
     for metric, axes in panels.items():
         rows = _rows(result, metric, hold_out, language)
-        main = rows[(rows["features"] == "model") & (rows["method"] == MAIN_METHOD[metric])]
+        main = rows[
+            (rows["features"] == "model") & (rows["method"] == result._main_methods[metric])
+        ]
         for number, (readout, curve) in enumerate(main.groupby("readout", sort=False)):
             _draw_main(axes, curve, label=literal(readout), **series(number))
     shared_legend(figure)
@@ -85,10 +86,11 @@ def _panels(
     if result.info.held_out_languages:
         tasks = "unseen" if hold_out == "task+language" else "seen"
         scopes["probe"] = f"probe, {tasks} tasks in unseen {literal(result.held_out(language))}"
-    metrics = [metric for metric in PANELS if MAIN_METHOD[metric] in scopes]
+    methods = result._main_methods
+    metrics = [metric for metric in PANELS if methods[metric] in scopes]
     figure, panels = new_figure(len(metrics), size=(3.9, 2.9))
     for metric, axes in zip(metrics, panels, strict=True):
-        axes.set_title(f"{METRIC_NAMES[metric]}\n{scopes[MAIN_METHOD[metric]]}", fontsize=10)
+        axes.set_title(f"{result._metric_names[metric]}\n{scopes[methods[metric]]}", fontsize=10)
         axes.set(xlim=(-0.03, 1.03), xlabel="relative depth")
         axes.set_ymargin(0.12)  # room for a readout's name above the highest point
     return figure, dict(zip(metrics, panels, strict=True))
@@ -98,7 +100,7 @@ def _rows(
     result: "EquivalenceResult", metric: str, hold_out: str, language: str | None
 ) -> pd.DataFrame:
     rows = result.select(result.to_frame(), metric, hold_out, language)
-    split = "all" if MAIN_METHOD[metric] == "raw" else "test"
+    split = "all" if result._main_methods[metric] == "raw" else "test"
     return rows[rows["split"] == split].sort_values("depth", kind="stable")
 
 

@@ -11,23 +11,26 @@ from sklearn.decomposition import KernelPCA
 from sklearn.manifold import TSNE
 
 from latentprog._umap import umap_points
-from latentprog.equivalence.embeddings import Labels
 from latentprog.plots.style import GREY, MARKERS, literal, new_figure, shared_legend
 
 if TYPE_CHECKING:
-    from latentprog.equivalence import EquivalenceResult
+    from latentprog.equivalence import EquivalenceResult, Labels
 
 MapMethod = Literal["tsne", "pca", "umap"]
 NEIGHBOURS = 15
 
 
 def plot_map(
-    result: "EquivalenceResult", method: MapMethod, hold_out: str, language: str | None
+    result: "EquivalenceResult",
+    labels: "Labels",
+    method: MapMethod,
+    hold_out: str,
+    language: str | None,
 ) -> Figure:
     """A colour for each task, a marker for each language, and filled for a first algorithm."""
     if method not in get_args(MapMethod):
         raise ValueError(f"method must be one of {get_args(MapMethod)}; got {method!r}.")
-    labels, colors = Labels(result.info.map_programs), colormaps["tab10"]
+    colors = colormaps["tab10"]
     markers = [MARKERS[number % len(MARKERS)] for number in range(len(labels.language_names))]
     chosen = result.headline("recall", hold_out, language)
     figure, panels = new_figure(2, size=(5, 4.6))

@@ -7,9 +7,13 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from latentprog._files import PathLike
-from latentprog.equivalence import summary
-from latentprog.equivalence.design import HOLD_OUTS
-from latentprog.plots.page import paragraph, picture, preformatted, table, write_page
+from latentprog.plots.page import (
+    picture,
+    preformatted,
+    summary_blocks,
+    table,
+    write_page,
+)
 
 if TYPE_CHECKING:
     from latentprog.equivalence import EquivalenceResult
@@ -25,16 +29,14 @@ _MAP = (
 
 
 def write_report(
-    result: "EquivalenceResult", others: Sequence["EquivalenceResult"], path: PathLike
+    result: "EquivalenceResult",
+    others: Sequence["EquivalenceResult"],
+    answers: Sequence[tuple[str, str, pd.DataFrame]],
+    path: PathLike,
 ) -> Path:
+    """`answers` holds each question's title, its verdict, and its table of baselines."""
     info = result.info
-    answers = list(summary.sections(result.comparisons()))
-    verdicts = pd.DataFrame(
-        [(title, rows["score"][0], verdict) for title, verdict, rows in answers],
-        columns=["question", "score", "against the baselines"],
-    )
-    notes = [summary.overview(info), *summary.cautions(info, result.to_frame())]
-    sections = {"Summary": [*map(paragraph, notes), table(verdicts)]}
+    sections = {"Summary": summary_blocks(result._summary())}
     if not info.held_out_languages:
         sections["By depth"] = [
             picture(result.plot(*others), "Bands are 95% intervals over tasks.")
@@ -46,7 +48,7 @@ def write_report(
                     result.plot(*others, hold_out=hold_out, language=language),
                     _CURVES.format(hold_out=hold_out, language=language),
                 )
-                for hold_out in HOLD_OUTS
+                for hold_out in result._hold_outs
             ),
             picture(result.plot_readouts(language=language), "Each readout, by the main method."),
             picture(result.plot_map(language=language), _MAP.format(language=language)),

@@ -1,23 +1,22 @@
 """A probe beside its rivals: the baselines, or another data set's own probe."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from latentprog.horizon import BASELINES, Transfer
-from latentprog.horizon.table import PROBE
+from latentprog._results import cell_text
 from latentprog.plots.horizon_panels import (
+    PROBE,
     Results,
     auc_limits,
-    cell_text,
+    baselines_of,
     cells,
     finish,
     hollow,
-    layer_text,
     properties_of,
 )
 from latentprog.plots.style import (
@@ -33,6 +32,9 @@ from latentprog.plots.style import (
     series,
 )
 
+if TYPE_CHECKING:
+    from latentprog.horizon import Transfer
+
 
 def best_layer_auc(results: Results) -> Figure:
     """The current-state probe's test AUC, at the layer that validation chose, over each baseline's.
@@ -47,7 +49,7 @@ def best_layer_auc(results: Results) -> Figure:
         for result in by_name.values()
         for predictor in result.scores.query("analysis == 'current'")["predictor"]
     }
-    predictors = [PROBE, *(name for name in BASELINES if name in scored)]
+    predictors = [PROBE, *(name for name in baselines_of(by_name.values()) if name in scored)]
     height = 1.1 + len(predictors) * (0.14 + 0.1 * len(by_name))
     figure, made = new_figure(len(names), size=(4.6, height))
     for axes, name in zip(made, names, strict=True):
@@ -62,7 +64,7 @@ def best_layer_auc(results: Results) -> Figure:
             _dots(axes, rows, "auc", places + _dodge(number, len(by_name)), **style)
             probe, owner = rows.iloc[0], f"{data_set}: " if data_set else ""
             if pd.notna(probe["auc"]):
-                text = f"{owner}{cell_text(probe, 'auc')} at {layer_text(result, name)}"
+                text = f"{owner}{cell_text(probe, 'auc')} at layer {result._layer_text(name)}"
                 details.append(literal(text, 48))
             if pd.isna(probe["auc_low"]):
                 missing.append(owner + probe["reason"])
@@ -78,7 +80,7 @@ def best_layer_auc(results: Results) -> Figure:
     return _finish(figure)
 
 
-def transfer_auc(transfers: Transfer | Mapping[str, Transfer]) -> Figure:
+def transfer_auc(transfers: "Transfer | Mapping[str, Transfer]") -> Figure:
     """The AUC of transferred probes, beside that of the other data set's own on the same rows.
 
     Args:

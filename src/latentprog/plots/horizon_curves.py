@@ -1,45 +1,47 @@
 """AUC along the layers, and along the steps ahead."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from latentprog.horizon import BASELINES, HorizonResult
-from latentprog.horizon.table import BY_LAYER
 from latentprog.plots.horizon_panels import (
+    BY_LAYER,
     OTHERS,
     Panel,
     Results,
     auc_limits,
+    baselines_of,
     cells,
     curve,
+    explain,
     finish,
     gaps,
     grid,
-    layer_text,
     properties_of,
     split_by_interval,
+    steps_text,
     strongest_first,
+    x_axis,
 )
 from latentprog.plots.style import (
     GREY,
     PALETTE,
     REFERENCE,
-    footnote,
     heading,
     is_alone,
     literal,
     named,
     new_figure,
-    note,
     series,
 )
+
+if TYPE_CHECKING:
+    from latentprog.horizon import HorizonResult
 
 _, _VERMILION, _GREEN, _PINK, _ORANGE, _SKY, _ = PALETTE
 # Baselines that test the same confound share a colour.
@@ -53,6 +55,7 @@ _BASELINE_STYLES: dict[str, dict[str, Any]] = {
     "prompt only (text)": {"color": _GREEN, "linestyle": (0, (1, 1))},
     "last output": {"color": _PINK, "linestyle": (0, (7, 2))},
 }
+_OWN_COLOURS = ("#000000", "#8C510A", "#762A83")
 _OTHERS: dict[str, Any] = {"color": "#C4C4C4", "linewidth": 0.8, "label": OTHERS}
 _SAME_OUTCOME: dict[str, Any] = {
     "color": _SKY,
@@ -64,7 +67,7 @@ _SAME_OUTCOME: dict[str, Any] = {
 _NAMED_BY_DEFAULT = 2
 
 
-def horizon_overview(result: HorizonResult) -> Figure:
+def horizon_overview(result: "HorizonResult") -> Figure:
     """A row for each property: AUC by layer, pooled by k and, if it was measured, matched by k."""
     if not result.settings.k_max:
         return auc_by_layer(result)
@@ -102,8 +105,8 @@ def auc_by_horizon(
 
     Args:
         results: One result, or several by name, which get a column each.
-        baselines: Those to colour and name. The default is the two strongest after k=0, and the
-            strongest at k=0.
+        baselines: Those to colour and name. The default is the two strongest after k=0, the
+            strongest at k=0, and your own.
         layers: Whether to add a line for each layer.
     """
     return _ahead(results, "pooled", baselines, layers)
@@ -120,9 +123,10 @@ def _ahead(
     results: Results, analysis: str, baselines: Sequence[str] | None, layers: bool
 ) -> Figure:
     baselines = [baselines] if isinstance(baselines, str) else baselines
-    if unknown := [name for name in baselines or () if name not in BASELINES]:
-        raise ValueError(f"There is no baseline {unknown[0]!r}. There are: {BASELINES}.")
     figure, panels = grid(results)
+    fitted = baselines_of(panel.result for panel in panels)
+    if unknown := [name for name in baselines or () if name not in (*_BASELINE_STYLES, *fitted)]:
+        raise ValueError(f"There is no baseline {unknown[0]!r}. There are: {fitted}.")
     every_layer = sorted({layer for panel in panels for layer in panel.result.settings.layers})
     # One hue, which neither the probe nor a baseline has.
     shades = colormaps["Purples"](np.linspace(1, 0.4, len(every_layer))[::-1])
@@ -136,7 +140,7 @@ def _ahead(
     return _finish(figure, [panel.axes for panel in panels])
 
 
-def _draw_layers(axes: Axes, results: Mapping[str, HorizonResult], name: str) -> None:
+def _draw_layers(axes: Axes, results: Mapping[str, "HorizonResult"], name: str) -> None:
     missing, chosen, layers, is_empty = [], [], set(), True
     for number, (data_set, result) in enumerate(results.items()):
         if name not in result.settings.properties:
@@ -147,19 +151,21 @@ def _draw_layers(axes: Axes, results: Mapping[str, HorizonResult], name: str) ->
         missing += gaps(rows, "layer", data_set)
         if rows["auc"].notna().any():
             is_empty = False
-            chosen.append(layer_text(result, name))
-        _draw_level(axes, cells(result, name, "current", None), data_set, style["color"])
+            chosen.append(f"layer {result._layer_text(name)}")
+        _draw_level(Panel(axes, result, name, data_set), style["color"])
     heading(axes, name, "now" + f"; validation chose {', '.join(chosen)}" * bool(chosen))
-    _x_axis(axes, "layer", sorted(layers))
-    _explain(axes, missing, is_empty)
+    x_axis(axes, "layer", sorted(layers))
+    explain(axes, missing, is_empty)
 
 
-def _draw_level(axes: Axes, baselines: pd.DataFrame, data_set: str, color: str) -> None:
+def _draw_level(panel: Panel, color: str) -> None:
     """The strongest baseline, which has one score for all layers."""
+    axes, result, _, data_set = panel
+    baselines = cells(result, panel.name, "current", None)
     for name in strongest_first(baselines)[:1]:
         row = baselines[baselines["predictor"] == name].iloc[0]
-        style = {"color": color, "linestyle": "--"} if data_set else _BASELINE_STYLES[name]
-        label = f"{literal(data_set, 40)}: strongest baseline" if data_set else name
+        style = {"color": color, "linestyle": "--"} if data_set else _style(result, name)
+        label = f"{literal(data_set, 40)}: strongest baseline" if data_set else literal(name, 40)
         axes.axhline(row["auc"], linewidth=1.4, label=label, **style)
         axes.update_datalim([(0, row["auc"])], updatex=False)
         if not data_set and pd.notna(row["auc_low"]):
@@ -170,29 +176,30 @@ def _draw_ahead(panel: Panel, analysis: str, highlighted: Sequence[str] | None) 
     axes, result, name, data_set = panel
     rows = cells(result, name, analysis)
     heading(axes, name, _horizon_text(result, name, analysis), data_set)
-    _x_axis(axes, "steps ahead, k", range(result.settings.k_max + 1))
+    x_axis(axes, "steps ahead, k", range(result.settings.k_max + 1))
     if rows.empty:
-        _explain(axes, ["The sweep ran with matched=False."], is_empty=True)
+        explain(axes, ["The sweep ran with matched=False."], is_empty=True)
         return
     curve(axes, rows, "k", label="probe", zorder=3, **series(0))
     alike = cells(result, name, "same outcome")
     if analysis == "matched" and alike["auc"].notna().any():
         curve(axes, alike, "k", **_SAME_OUTCOME)
-    _draw_baselines(axes, cells(result, name, analysis, None), highlighted)
-    _explain(axes, gaps(rows, "k"), is_empty=not rows["auc"].count())
+    _draw_baselines(panel, cells(result, name, analysis, None), highlighted)
+    explain(axes, gaps(rows, "k"), is_empty=not rows["auc"].count())
 
 
-def _draw_baselines(axes: Axes, table: pd.DataFrame, highlighted: Sequence[str] | None) -> None:
+def _draw_baselines(panel: Panel, table: pd.DataFrame, highlighted: Sequence[str] | None) -> None:
     ranked = strongest_first(table)
     if highlighted is None:
         # By design, most matched baselines are at chance exactly. Naming one would say nothing.
         varied = set(table["predictor"][(table["auc"] - 0.5).abs() > 1e-6])
         ahead = [name for name in ranked if name in varied][:_NAMED_BY_DEFAULT]
-        highlighted = ahead + strongest_first(table[table["k"] == 0])[:1]
+        now = strongest_first(table[table["k"] == 0])[:1]
+        highlighted = [*ahead, *now, *panel.result.settings.own_baselines]
     for name in ranked:
-        style = {"linewidth": 1.4, "label": name} | _BASELINE_STYLES[name]
+        style = {"linewidth": 1.4, "label": literal(name, 40)} | _style(panel.result, name)
         rows = table[table["predictor"] == name]
-        _thin_line(axes, rows, **style if name in highlighted else _OTHERS | {"zorder": 1.2})
+        _thin_line(panel.axes, rows, **style if name in highlighted else _OTHERS | {"zorder": 1.2})
 
 
 def _thin_line(axes: Axes, rows: pd.DataFrame, **style: Any) -> None:
@@ -204,32 +211,19 @@ def _thin_line(axes: Axes, rows: pd.DataFrame, **style: Any) -> None:
         axes.plot(rows["k"], ticks, markersize=min(12, 150 / len(rows)), **style)
 
 
-def _horizon_text(result: HorizonResult, name: str, analysis: str) -> str:
-    horizon = result.horizon(name)
-    steps, is_bound = {
-        "pooled": (horizon.pooled, horizon.pooled_is_lower_bound),
-        "matched": (horizon.matched, horizon.matched_is_lower_bound),
-    }[analysis]
-    if steps is None:
-        return f"{analysis} horizon undefined"
-    layer = layer_text(result, name, analysis == "matched")
-    return f"{analysis} horizon {'≥' if is_bound else '='} {steps}, at {layer}"
+def _horizon_text(result: "HorizonResult", name: str, analysis: str) -> str:
+    horizon, is_matched = result.horizon(name), analysis == "matched"
+    text = steps_text(horizon, analysis)
+    if getattr(horizon, analysis) is not None:
+        text += f", at layer {result._layer_text(name, is_matched)}"
+    return f"{steps_text(horizon, 'controlled')}\n{text}" if is_matched else text
 
 
-def _x_axis(axes: Axes, label: str, values: Sequence[int]) -> None:
-    margin = 0.04 * (values[-1] - values[0]) or 1
-    axes.set(xlabel=label, xlim=(values[0] - margin, values[-1] + margin))
-    if len(values) <= 8:
-        axes.set_xticks(values)
-    else:
-        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
-
-
-def _explain(axes: Axes, missing: list[str], is_empty: bool) -> None:
-    if is_empty:
-        note(axes, "; ".join(missing))
-    else:
-        footnote(axes, missing)
+def _style(result: "HorizonResult", name: str) -> dict[str, Any]:
+    if name in _BASELINE_STYLES:
+        return _BASELINE_STYLES[name]
+    number = list(result.settings.own_baselines).index(name)
+    return {"color": _OWN_COLOURS[number % len(_OWN_COLOURS)], "linestyle": (0, (2 + number, 1.5))}
 
 
 def _finish(figure: Figure, *on_one_scale: list[Axes]) -> Figure:
@@ -240,4 +234,4 @@ def _finish(figure: Figure, *on_one_scale: list[Axes]) -> Figure:
                 axes.set_ylabel("test AUC")
         for axes in group:
             axes.set_ylim(auc_limits(min(each.dataLim.y0 for each in group) - 0.02))
-    return finish(figure)
+    return finish(figure, list(_BASELINE_STYLES))

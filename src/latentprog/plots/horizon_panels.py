@@ -1,43 +1,51 @@
 """What the horizon figures share: a panel for each property, and cells of the table as marks."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from latentprog._arguments import check_type
-from latentprog.horizon import BASELINES, HorizonResult
-from latentprog.horizon.table import PROBE, UNDERPOWERED_TASKS
-from latentprog.metrics.bootstrap import interval_text
+from latentprog._results import Result
+from latentprog.metrics.bootstrap import UNDERPOWERED_TASKS
 from latentprog.plots.style import (
     GREY,
+    footnote,
     line_with_band,
+    literal,
     named,
     new_figure,
+    note,
     shared_legend,
 )
 
-Results = HorizonResult | Mapping[str, HorizonResult]
+if TYPE_CHECKING:
+    from latentprog.horizon import Horizon, HorizonResult
+
+Results: TypeAlias = "HorizonResult | Mapping[str, HorizonResult]"
+PROBE, BY_LAYER = "probe", "probe by layer"
 OTHERS = "other baselines"
 _HOLLOW = "_nolegend_underpowered"
 
 
 class Panel(NamedTuple):
     axes: Axes
-    result: HorizonResult
+    result: "HorizonResult"
     name: str
     data_set: str = ""
 
 
-def properties_of(results: Mapping[str, HorizonResult]) -> list[str]:
+def properties_of(results: Mapping[str, "HorizonResult"]) -> list[str]:
     for result in results.values():
-        check_type("results", result, HorizonResult, "a HorizonResult, or a dict of them by name")
+        kind = Result if hasattr(result, "horizon") else ()
+        check_type("results", result, kind, "a HorizonResult, or a dict of them by name")
     return list(dict.fromkeys(n for result in results.values() for n in result.settings.properties))
 
 
@@ -57,19 +65,22 @@ def grid(given: Results, size: tuple[float, float] = (4.2, 3.0)) -> tuple[Figure
 
 
 def cells(
-    result: HorizonResult, name: str, analysis: str, predictor: str | None = PROBE
+    result: "HorizonResult", name: str, analysis: str, predictor: str | None = PROBE
 ) -> pd.DataFrame:
     """The table's rows for one predictor, or with None for all the baselines."""
     table = result.scores[result.scores["property"] == name]
-    wanted = BASELINES if predictor is None else [predictor]
+    wanted = list(result.baselines) if predictor is None else [predictor]
     return table[(table["analysis"] == analysis) & table["predictor"].isin(wanted)]
 
 
-def layer_text(result: HorizonResult, name: str, matched: bool = False) -> str:
-    """The layer that validation chose, which folds may disagree on."""
-    horizon, chosen = result.horizon(name), set(result._chosen_layers(name, matched))
-    layer = horizon.matched_layer if matched else horizon.layer
-    return f"layer {layer}" + " (mostly)" * (len(chosen) > 1)
+def baselines_of(results: Iterable["HorizonResult"]) -> list[str]:
+    return list(dict.fromkeys(name for result in results for name in result.baselines))
+
+
+def steps_text(horizon: "Horizon", kind: str) -> str:
+    """One of the three horizons, such as "matched horizon ≥ 2"."""
+    steps, is_bound = getattr(horizon, kind), getattr(horizon, f"{kind}_is_lower_bound")
+    return f"{kind} horizon " + ("undefined" if steps is None else f"{'=≥'[is_bound]} {steps}")
 
 
 def strongest_first(baselines: pd.DataFrame) -> list[str]:
@@ -80,12 +91,12 @@ def strongest_first(baselines: pd.DataFrame) -> list[str]:
     return list(means.sort_values(ascending=False, kind="stable").index)
 
 
-def curve(axes: Axes, rows: pd.DataFrame, x: str, **style: Any) -> None:
-    """AUC along a column, in its interval."""
+def curve(axes: Axes, rows: pd.DataFrame, x: str, y: str = "auc", **style: Any) -> None:
+    """A statistic along a column, in its interval."""
     size = 5 if len(rows) <= 21 else 3.5
-    joined, loose = split_by_interval(rows)
+    joined, loose = split_by_interval(rows, y)
     line = line_with_band(
-        axes, rows[x], joined, rows["auc_low"], rows["auc_high"], markersize=size, **style
+        axes, rows[x], joined, rows[f"{y}_low"], rows[f"{y}_high"], markersize=size, **style
     )
     hollow(axes, line, rows["underpowered"])
     if loose.notna().any():
@@ -94,10 +105,12 @@ def curve(axes: Axes, rows: pd.DataFrame, x: str, **style: Any) -> None:
         hollow(axes, dots, rows["underpowered"])
 
 
-def split_by_interval(rows: pd.DataFrame) -> tuple["pd.Series[float]", "pd.Series[float]"]:
-    """The AUCs to join in a line, and those on so few tasks that a line would only draw noise."""
-    has_interval = rows["auc_low"].notna()
-    return rows["auc"].where(has_interval), rows["auc"].mask(has_interval)
+def split_by_interval(
+    rows: pd.DataFrame, y: str = "auc"
+) -> tuple["pd.Series[float]", "pd.Series[float]"]:
+    """The values to join in a line, and those on so few tasks that a line would only draw noise."""
+    has_interval = rows[f"{y}_low"].notna()
+    return rows[y].where(has_interval), rows[y].mask(has_interval)
 
 
 def hollow(axes: Axes, line: Line2D, is_underpowered: ArrayLike) -> None:
@@ -118,13 +131,29 @@ def hollow(axes: Axes, line: Line2D, is_underpowered: ArrayLike) -> None:
         )
 
 
-def gaps(rows: pd.DataFrame, x: str, owner: str = "") -> list[str]:
+def gaps(rows: pd.DataFrame, x: str, owner: str = "", y: str = "auc") -> list[str]:
     """A sentence for each reason why points or intervals are missing."""
-    missing = rows[rows["auc_low"].isna()]
+    missing = rows[rows[f"{y}_low"].isna()]
     return [
         f"{owner}{', ' if owner else ''}{x} = {_ranges(list(group[x]), list(rows[x]))}: {reason}"
         for reason, group in missing.groupby("reason", sort=False)
     ]
+
+
+def x_axis(axes: Axes, label: str, values: Sequence[int]) -> None:
+    margin = 0.04 * (values[-1] - values[0]) or 1
+    axes.set(xlabel=label, xlim=(values[0] - margin, values[-1] + margin))
+    if len(values) <= 8:
+        axes.set_xticks(values)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
+
+
+def explain(axes: Axes, missing: list[str], is_empty: bool) -> None:
+    if is_empty:
+        note(axes, "; ".join(missing))
+    else:
+        footnote(axes, missing)
 
 
 def auc_limits(low: float) -> tuple[float, float]:
@@ -132,21 +161,17 @@ def auc_limits(low: float) -> tuple[float, float]:
     return max(min(low, 0.42), -0.02), 1.02
 
 
-def finish(figure: Figure) -> Figure:
+def finish(figure: Figure, baselines: Sequence[str] = ()) -> Figure:
     """Add the legend, which explains hollow points if there are any."""
     key = Line2D([], [], linestyle="none", marker="o", color=GREY, markerfacecolor="white")
     is_used = any(line.get_label() == _HOLLOW for axes in figure.axes for line in axes.lines)
     label = f"underpowered (< {UNDERPOWERED_TASKS} tasks)"
-    shared_legend(figure, {label: key} if is_used else None, last=[*BASELINES, OTHERS, "chance"])
+    shared_legend(
+        figure,
+        {label: key} if is_used else None,
+        last=[*(literal(name, 40) for name in baselines), OTHERS, "chance"],
+    )
     return figure
-
-
-def cell_text(row: Any, column: str, form: str = "z.2f") -> str:
-    """A value of the table and its interval."""
-    value, low, high = row[column], row[f"{column}_low"], row[f"{column}_high"]
-    if pd.isna(value):
-        return "–"
-    return interval_text(value, low, high, form) + (" [no interval]" if pd.isna(low) else "")
 
 
 def _ranges(chosen: list[int], among: list[int]) -> str:

@@ -1,51 +1,55 @@
 """A horizon result as one HTML page."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from markupsafe import Markup
 
 from latentprog._files import PathLike
-from latentprog.horizon import BASELINES, HorizonResult
-from latentprog.horizon.readings import ExampleRun
-from latentprog.horizon.table import PROBE, UNDERPOWERED_TASKS
+from latentprog._results import cell_text
+from latentprog.metrics.bootstrap import UNDERPOWERED_TASKS
 from latentprog.plots.calibration import reliability
 from latentprog.plots.horizon_comparisons import best_layer_auc
+from latentprog.plots.horizon_controls import auc_by_step, gain_by_horizon, three_horizons
 from latentprog.plots.horizon_curves import auc_by_horizon, auc_by_layer, matched_auc
-from latentprog.plots.horizon_panels import cell_text, cells
+from latentprog.plots.horizon_panels import PROBE
 from latentprog.plots.page import (
+    definitions,
     paragraph,
     picture,
-    preformatted,
     render,
     subheading,
+    summary_blocks,
     table,
     write_page,
 )
 
-_LABEL_MEANINGS = {
-    "next_step": "the program that was on disk while the step was written",
-    "same_step": "the program that the step left",
-}
+if TYPE_CHECKING:
+    from latentprog.horizon import HorizonResult
+    from latentprog.horizon.readings import ExampleRun
 
 
-def write_report(result: HorizonResult, path: PathLike) -> Path:
+def write_report(result: "HorizonResult", path: PathLike) -> Path:
     """Write the summary, figures, baselines, run viewer and settings."""
     sections = {
-        "Summary": [preformatted(repr(result))],
+        "Summary": summary_blocks(result._summary()),
+        "The controlled horizon": _controlled(result),
+        "Outcomes": _outcomes(result),
         "The current program": _present(result),
         "Future programs": _future(result),
         "Baselines": _baselines(result),
         "Runs": [_viewer(result)],
         "Settings": _settings(result),
     }
+    sections = {heading: blocks for heading, blocks in sections.items() if blocks}
     title = "Latent programming horizons" + (f": {model}" if (model := result.source.model) else "")
     return write_page(path, title, sections, widget="viewer")
 
 
-def _present(result: HorizonResult) -> list[Markup]:
+def _present(result: "HorizonResult") -> list[Markup]:
     return [
         picture(
             best_layer_auc(result),
@@ -53,6 +57,7 @@ def _present(result: HorizonResult) -> list[Markup]:
             "rows. Here and below, intervals are 95%, over test tasks, and a point is hollow where "
             f"fewer than {UNDERPOWERED_TASKS} test tasks hold one of the classes.",
         ),
+        _legend(result),
         picture(auc_by_layer(result), "The probe at each layer, and the strongest baseline."),
         picture(
             reliability(result),
@@ -61,7 +66,7 @@ def _present(result: HorizonResult) -> list[Markup]:
     ]
 
 
-def _future(result: HorizonResult) -> list[Markup]:
+def _future(result: "HorizonResult") -> list[Markup]:
     if not result.settings.k_max:
         return [paragraph("The sweep ran with k_max=0, so it did not look ahead.")]
     pooled = picture(
@@ -71,7 +76,8 @@ def _future(result: HorizonResult) -> list[Markup]:
         "in each panel are named.",
     )
     if not result.settings.matched:
-        return [pooled, paragraph("The sweep ran with matched=False, so it has no matched AUC.")]
+        missing = paragraph("The sweep ran with matched=False, so it has no matched AUC.")
+        return [pooled, _legend(result), missing]
     matched = picture(
         matched_auc(result),
         "Matched: which of two rollouts of one task, at one step, first changes its label exactly "
@@ -79,48 +85,106 @@ def _future(result: HorizonResult) -> list[Markup]:
         "keeps the pairs that also end on the same label. At k=0 the pairs differ in their label "
         "now.",
     )
-    return [matched, pooled]
+    return [matched, pooled, _legend(result)]
 
 
-def _baselines(result: HorizonResult) -> list[Markup]:
+def _controlled(result: "HorizonResult") -> list[Markup]:
+    names = [name for name in result.settings.properties if name not in result.source.outcomes]
+    if not (names and result.settings.k_max and result.observer):
+        return []
+    blocks = [
+        picture(
+            three_horizons(result),
+            "Each bar is a horizon under stricter controls than the one above it. The hatched part "
+            "is what those controls removed, and its label says what accounts for it.",
+        ),
+        picture(
+            gain_by_horizon(result),
+            "The gain is the matched AUC of the observer with the probe, less that of the observer "
+            "alone. The news is the probe's score less its mean over the run's earlier steps, so a "
+            "constant trait of the run cancels in it. Look-ahead needs both gains above 0.",
+        ),
+    ]
+    described = {
+        PROBE: "The mean logit of the step's rows.",
+        "observer": "The members below, combined on validation tasks.",
+        "observer and probe": "The same combination, with the probe added.",
+    } | result.observer
+    for name in names:
+        horizon = result.horizon(name)
+        k = min((horizon.controlled or 0) + 1, result.settings.k_max)
+        columns = {f"matched AUC, {k=}": ("controlled", k), f"as news, {k=}": ("news", k)}
+        blocks += [subheading(name), paragraph(horizon.explained_by)]
+        blocks += _rivals(result, name, described, columns, with_leads=False)
+    return blocks
+
+
+def _outcomes(result: "HorizonResult") -> list[Markup]:
+    blocks = []
+    for name in dict.fromkeys(result._outcome_steps.get("property", ())):
+        outcome = result.by_step(name)
+        caption = "At each step, between the runs that are still going and have rows there."
+        blocks += [*summary_blocks(outcome._summary()), picture(auc_by_step(outcome), caption)]
+    return blocks
+
+
+def _baselines(result: "HorizonResult") -> list[Markup]:
     if not result.settings.baselines:
         return [paragraph("The sweep ran with baselines=False.")]
-    introduction = paragraph(
-        "The lead is the probe's AUC less the baseline's, on the same resamples of test tasks. "
-        "* marks an underpowered column. Persistence and current state are forecasts, so they "
-        "have no score now. result.to_frame() has every k."
-    )
-    names = result.settings.properties
-    return [introduction, *(block for name in names for block in _leads(result, name))]
+    blocks = [
+        paragraph(
+            "The lead is the probe's AUC less the baseline's, on the same resamples of test tasks. "
+            f"* marks a column in which fewer than {UNDERPOWERED_TASKS} tasks hold one of the "
+            "classes. Persistence and current state are forecasts, so they have no score now. "
+            "result.to_frame() has every k."
+        )
+    ]
+    described = {PROBE: "The probe, at the layer that validation chose."} | result.baselines
+    columns = {"now": ("current", 0), "pooled, k=1": ("pooled", 1), "matched, k=1": ("matched", 1)}
+    for name in result.settings.properties:
+        blocks += [subheading(name), *_rivals(result, name, described, columns, with_leads=True)]
+    return blocks
 
 
-def _leads(result: HorizonResult, name: str) -> list[Markup]:
-    """A row for each predictor, now and one step ahead, and why any score is missing."""
+def _rivals(
+    result: "HorizonResult",
+    name: str,
+    described: Mapping[str, str],
+    wanted: Mapping[str, tuple[str, int]],
+    with_leads: bool,
+) -> list[Markup]:
+    """A row for each predictor with what it is, a column for each wanted cell, and the gaps."""
+    scores = result.scores
+    scores = scores[(scores["property"] == name) & scores["predictor"].isin(list(described))]
     columns = {}
     missing: dict[str, dict[str, None]] = {}
-    for analysis, k in (("current", 0), ("pooled", 1), ("matched", 1)):
-        rows = pd.concat([cells(result, name, analysis, each) for each in (PROBE, None)])
-        rows = rows[rows["k"] == k].set_index("predictor")
+    for title, (analysis, k) in wanted.items():
+        rows = scores[(scores["analysis"] == analysis) & (scores["k"] == k)].set_index("predictor")
         if rows.empty:
             continue
-        when = (f"{analysis}, {k=}" if k else "now") + "*" * bool(rows["underpowered"].iloc[0])
-        columns[f"AUC {when}"] = rows.apply(cell_text, axis=1, args=("auc",))
-        columns[f"lead {when}"] = rows.apply(cell_text, axis=1, args=("lead", "+z.2f"))
+        marked = title + "*" * bool(rows["underpowered"].iloc[0])
+        columns["AUC " * with_leads + marked] = rows.apply(cell_text, axis=1, args=("auc",))
+        if with_leads:
+            columns[f"lead {marked}"] = rows.apply(cell_text, axis=1, args=("lead", "+z.2f"))
         for predictor, reason in rows["reason"][rows["auc"].isna()].items():
             missing.setdefault(reason, {})[str(predictor)] = None
-    frame = pd.DataFrame(columns, index=[PROBE, *BASELINES]).reset_index(names="predictor")
+    frame = pd.DataFrame(columns, index=list(described))
+    frame["what it is"] = [text or "A baseline of your own." for text in described.values()]
     notes = [paragraph(f"Dashes for {', '.join(who)}: {why}.") for why, who in missing.items()]
-    return [subheading(name), table(frame), *notes]
+    return [table(frame.reset_index(names="predictor")), *notes]
 
 
-def _viewer(result: HorizonResult) -> Markup:
+def _legend(result: "HorizonResult") -> Markup:
+    return definitions("What each baseline is", result.baselines)
+
+
+def _viewer(result: "HorizonResult") -> Markup:
     names = result.settings.properties
     runs = [_viewed_run(run, names) for run in result.examples]
-    meaning = _LABEL_MEANINGS[result.settings.timing]
-    return render("viewer.html", properties=names, runs=runs, label_meaning=meaning)
+    return render("viewer.html", properties=names, runs=runs, timing=result.settings.timing)
 
 
-def _viewed_run(run: ExampleRun, names: tuple[str, ...]) -> dict[str, Any]:
+def _viewed_run(run: "ExampleRun", names: tuple[str, ...]) -> dict[str, Any]:
     # Properties go by their place, so that no user's name becomes a key in JavaScript.
     steps = [
         vars(step)
@@ -130,10 +194,11 @@ def _viewed_run(run: ExampleRun, names: tuple[str, ...]) -> dict[str, Any]:
         }
         for step in run.steps
     ]
-    return vars(run) | {"steps": steps}
+    final = [run.final_labels.get(name) for name in names]
+    return vars(run) | {"steps": steps, "final_labels": final}
 
 
-def _settings(result: HorizonResult) -> list[Markup]:
+def _settings(result: "HorizonResult") -> list[Markup]:
     values = asdict(result.source) | asdict(result.settings)
     settings = pd.DataFrame({"setting": list(values), "value": map(_shown, values.values())})
     sizes = pd.DataFrame(
@@ -145,7 +210,7 @@ def _settings(result: HorizonResult) -> list[Markup]:
 
 def _shown(value: object) -> str | None:
     if isinstance(value, dict):
-        return ", ".join(f"{key}: {each}" for key, each in value.items()) or "default"
+        return ", ".join(f"{key}: {each}" for key, each in value.items()) or "none given"
     if isinstance(value, tuple):
         return ", ".join(map(str, value))
     return None if value is None else str(value)

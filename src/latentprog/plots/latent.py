@@ -1,18 +1,20 @@
 """A run's path through the residual stream."""
 
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from latentprog.horizon import LatentTrajectory
 from latentprog.plots.style import GREY, INK, PALETTE, heading, literal, new_figure, shared_legend
+
+if TYPE_CHECKING:
+    from latentprog.horizon import LatentTrajectory
 
 _NOT_LABELS = ["first_step", "last_step", "x", "y"]
 
 
-def latent_path(trajectory: LatentTrajectory, name: str | None = None) -> Figure:
+def latent_path(trajectory: "LatentTrajectory", name: str | None = None) -> Figure:
     """One point for each program version, joined in order. It is an illustration, not evidence.
 
     Args:

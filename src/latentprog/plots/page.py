@@ -14,6 +14,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from latentprog._files import PathLike, as_path, atomic_path
+from latentprog._results import MISSING, Summary
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("latentprog.plots", "assets"),
@@ -32,6 +33,14 @@ def paragraph(text: str) -> Markup:
     return Markup("<p>{}</p>").format(text)
 
 
+def definitions(title: str, meanings: Mapping[str, str]) -> Markup:
+    """Terms, each with its sentence, as small print under a figure."""
+    items = Markup().join(
+        Markup("<dt>{}</dt><dd>{}</dd>").format(*each) for each in meanings.items()
+    )
+    return Markup('<dl class="note" aria-label="{}">{}</dl>').format(title, items)
+
+
 def preformatted(text: str) -> Markup:
     return Markup("<pre>{}</pre>").format(text)
 
@@ -40,6 +49,11 @@ def table(frame: pd.DataFrame, caption: str = "") -> Markup:
     """A frame without its index. Floats get three decimals, and what is missing gets a dash."""
     rows = [map(_cell, row) for row in frame.itertuples(index=False)]
     return render("table.html", columns=frame.columns, rows=rows, caption=caption)
+
+
+def summary_blocks(summary: Summary) -> list[Markup]:
+    notes = [Markup('<p class="note">{}</p>').format(note) for note in summary.notes]
+    return [*map(paragraph, filter(None, summary.lead)), table(summary.table), *notes]
 
 
 def picture(figure: Figure, caption: str) -> Markup:
@@ -91,7 +105,7 @@ def write_page(
 
 def _cell(value: Any) -> str:
     if pd.api.types.is_scalar(value) and pd.isna(value):
-        return "–"
+        return MISSING
     return f"{value:.3f}" if pd.api.types.is_float(value) else str(value)
 
 

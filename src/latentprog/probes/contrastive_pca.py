@@ -7,14 +7,15 @@ import numpy as np
 import scipy.linalg
 import torch
 from jaxtyping import Float
-from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from latentprog._files import StoredFormat
 from latentprog.metrics.inputs import Values, finite_rows
+from latentprog.probes.estimator import Estimator
 
 
-class ContrastivePCA(BaseEstimator):
+class ContrastivePCA(Estimator):
     """The top eigenvectors of C_foreground − alpha · C_background.
 
     Each covariance is taken about its own mean and divided by its rows minus one. With fewer rows
@@ -29,6 +30,8 @@ class ContrastivePCA(BaseEstimator):
         eigenvalues_: [component].
         mean_: [d], the foreground's mean.
     """
+
+    _format = StoredFormat("latentprog.contrastive-pca", 1)
 
     components_: Float[np.ndarray, "component d"]
     eigenvalues_: Float[np.ndarray, " component"]

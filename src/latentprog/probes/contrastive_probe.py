@@ -7,16 +7,18 @@ from typing import Self
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from latentprog._files import StoredFormat
 from latentprog.metrics.inputs import Values, check_groups_nest, finite_rows, label_codes
 from latentprog.probes.contrastive_pca import project
+from latentprog.probes.estimator import Estimator
 
 
-class ContrastiveProbe(BaseEstimator):
+class ContrastiveProbe(Estimator):
     """z = normalise(W(x − mean)), trained with Adam on the supervised contrastive loss.
 
     W is learnt on the softly whitened principal components of the training rows, and starts from
@@ -37,6 +39,8 @@ class ContrastiveProbe(BaseEstimator):
         components_: W, [dim, d], in the units of `x`.
         mean_: [d].
     """
+
+    _format = StoredFormat("latentprog.contrastive-probe", 1)
 
     components_: Float[np.ndarray, "dim d"]
     mean_: Float[np.ndarray, " d"]

@@ -1,37 +1,37 @@
 """The linear probe."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
 from jaxtyping import Float, Shaped
 from scipy.special import expit
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from latentprog._bundles import load_bundle, save_bundle
-from latentprog._files import PathLike, StoredFormat, as_path
+from latentprog._bundles import Arrays
+from latentprog._files import StoredFormat
 from latentprog.metrics.inputs import Values, as_numpy, check_binary, checked_weights
 from latentprog.metrics.ranking import auc
+from latentprog.probes.estimator import Estimator
 from latentprog.probes.labels import Signs, to_signs
-from latentprog.probes.rows import Rows
+from latentprog.probes.rows import Rows, full_precision
 from latentprog.probes.solver import (
     MAX_ITER,
     TOL,
     Fit,
     Solver,
+    best_of,
     check_solver,
-    fit_probes,
     has_both_classes,
     l2_path,
+    logistic_path,
 )
 
-PROBE_FORMAT = StoredFormat("latentprog.probe", 1)
 
-
-class LinearProbe(ClassifierMixin, BaseEstimator):
+class LinearProbe(ClassifierMixin, Estimator):
     """Logistic regression for one or many binary targets, solved to convergence.
 
     Each target minimises mean log-loss + `l2`/2 · ‖w‖², on features standardised over its own
@@ -61,6 +61,8 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
         score_std_: [target], the standard deviation of the logit on training rows.
     """
 
+    _format = StoredFormat("latentprog.probe", 1)
+
     def __init__(
         self,
         l2: float | Sequence[float] = 1e-3,
@@ -88,6 +90,7 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
         self.property = property
         self.k = k
 
+    @full_precision()
     def fit(
         self,
         x: Values | Rows,
@@ -106,16 +109,13 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
             validation: Held-out `(x, y)`, which a choice between several `l2` needs.
             progress: Count the passes over the rows if the fit takes long.
         """
-        check_solver(self.solver)
-        path = l2_path(self.l2)
-        if len(path) > 1 and validation is None:
+        if len(self._penalties()) > 1 and validation is None:
             raise ValueError("To choose between several l2, pass validation=(x, y) to fit.")
         rows, labels = self._rows(x), as_numpy(y)
         signs = _checked_signs(labels, rows.count)
         weights = None if sample_weight is None else checked_weights(sample_weight, rows.count)
         _report_one_class(has_both_classes(signs, weights))
 
-        validate = None
         if validation is not None:
             held_out = self._rows(validation[0], rows.width)
             truth = _checked_signs(as_numpy(validation[1]), held_out.count)
@@ -123,21 +123,11 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
                 raise ValueError(f"y has {len(signs)} targets, but validation has {len(truth)}.")
             truth_or_nan = np.array([np.nan, 1, 0], np.float32)[truth]
 
-            def validate(fit: Fit) -> Float[np.ndarray, " target"]:
-                return np.asarray(auc(truth_or_nan.T, held_out.logits(fit.coef, fit.intercept).T))
-
-        fit = fit_probes(
-            rows,
-            signs,
-            path,
-            weights=weights,
-            validate=validate,
-            solver=self.solver,
-            tol=self.tol,
-            max_iter=self.max_iter,
-            progress=progress,
-        )
-        return self._adopt(fit, single_target=labels.ndim == 1)
+        fits = list(self._candidates(rows, signs, weights, progress=progress))
+        if validation is not None:
+            for fit in fits:
+                fit.validation_score[:] = auc(truth_or_nan.T, fit.logits(held_out).T)
+        return self._adopt(best_of(fits), single_target=labels.ndim == 1)
 
     def decision_function(self, x: Values | Rows) -> Float[np.ndarray, "row *target"]:
         """The logits: [row] if `y` was [row], else [row, target]."""
@@ -154,12 +144,33 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
         """The likelier class, 0 or 1."""
         return (self.decision_function(x) > 0).astype(np.int64)
 
-    def save(self, path: PathLike) -> None:
-        """Write the probe, with its model, layer, property and k, to a safetensors file."""
-        check_is_fitted(self)
-        settings = self.get_params() | {"device": None, "memory_gb": None}
-        settings = {name: np.asarray(value).tolist() for name, value in settings.items()}
-        header = {"settings": settings, "single_target": self._single_target}
+    def _penalties(self) -> Float[np.ndarray, " path"]:
+        """The values of l2 to choose from, or an error if the settings are bad."""
+        check_solver(self.solver)
+        return l2_path(self.l2)
+
+    def _candidates(
+        self,
+        rows: Rows,
+        signs: Signs,
+        weights: Float[np.ndarray, " row"] | None,
+        l2: Float[np.ndarray, " target"] | None = None,
+        progress: bool = False,
+    ) -> Iterator[Fit]:
+        """A fit for each penalty. `l2` fixes each target's, or with NaN leaves it the first."""
+        path = self._penalties()
+        return logistic_path(
+            rows,
+            signs,
+            path if l2 is None else np.nan_to_num(l2, nan=path[0])[None],
+            weights=weights,
+            solver=self.solver,
+            tol=self.tol,
+            max_iter=self.max_iter,
+            progress=progress,
+        )
+
+    def _learnt(self) -> tuple[dict[str, Any], Arrays]:
         fit = Fit(
             self.coef_,
             self.intercept_,
@@ -169,18 +180,17 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
             self.validation_auc_,
             self.score_std_,
         )
-        save_bundle(as_path(path), PROBE_FORMAT, header, vars(fit))
+        return {"single_target": self._single_target}, vars(fit)
 
-    @classmethod
-    def load(cls, path: PathLike) -> Self:
-        """Read a probe that `save` wrote."""
-        header, arrays = load_bundle(as_path(path), PROBE_FORMAT)
-        return cls(**header["settings"])._adopt(Fit(**arrays), header["single_target"])
+    def _restore(self, header: Mapping[str, Any], arrays: Arrays) -> Self:
+        return self._adopt(Fit(**arrays), header["single_target"])
 
     @classmethod
     def from_fit(cls, fit: Fit, **settings: Any) -> Self:
-        """Wrap the solver's result for one target."""
-        return cls(float(fit.l2[0]), **settings)._adopt(fit, single_target=True)
+        """Wrap the solver's result for one target. `settings` go to the constructor."""
+        if not np.isnan(fit.l2[0]):
+            settings["l2"] = float(fit.l2[0])
+        return cls(**settings)._adopt(fit, single_target=True)
 
     def _adopt(self, fit: Fit, single_target: bool) -> Self:
         self.coef_, self.intercept_, self.l2_ = fit.coef, fit.intercept, fit.l2
@@ -219,5 +229,5 @@ def _report_one_class(is_fittable: np.ndarray) -> None:
         warnings.warn(
             f"Targets {np.flatnonzero(~is_fittable).tolist()} have only one class among their "
             "known rows, so their coefficients and scores are NaN.",
-            stacklevel=3,
+            stacklevel=4,
         )

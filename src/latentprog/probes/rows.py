@@ -4,19 +4,20 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial, wraps
-from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int8
 from torch import Tensor
+
+from latentprog.probes.labels import Signs
 
 if TYPE_CHECKING:
     from latentprog.recording import ActivationStore
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 Reader = Callable[[], Float[Tensor, "row d"]]
 Block = tuple[slice, Float[Tensor, "row d"]]
 """A place among the rows, and the rows there, in float32 and relative to `Rows.origin`."""
@@ -36,15 +37,11 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     return torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def full_precision(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Keep products in float32 inside a caller's autocast."""
-
-    @wraps(function)
-    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            return function(*args, **kwargs)
-
-    return wrapper
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Keep products in float32 inside a caller's autocast. It also serves as a decorator."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
 
 
 class Rows:
@@ -130,7 +127,7 @@ class Rows:
             self._resident = []
         return iter(self._converted or self._convert())
 
-    @full_precision
+    @full_precision()
     def logits(
         self, coef: Float[np.ndarray, "target d"], intercept: Float[np.ndarray, " target"]
     ) -> Float[np.ndarray, "target row"]:
@@ -144,6 +141,22 @@ class Rows:
                 refuse_non_finite(block.sum(dim=0))
                 scores[:, place] = torch.addmm(bias, weights, block.T)
         return scores.numpy()
+
+    def _labelled(
+        self, signs: Signs, weights: Float[np.ndarray, " row"] | None
+    ) -> tuple[Int8[Tensor, "target row"], Float[Tensor, " row"]]:
+        """Labels and weights on the rows' device. The weights get a mean of 1."""
+        scaled = np.ones(self.count) if weights is None else weights / weights.mean()
+        return torch.from_numpy(signs).to(self.device), torch.tensor(scaled).float().to(self.device)
+
+    def _to_numpy(self, kept: Bool[np.ndarray, " row"]) -> Float[np.ndarray, "kept d"]:
+        """A float32 copy of some of the rows, as they were given."""
+        copy, start, filled = torch.empty(int(kept.sum()), self.width, dtype=torch.float32), 0, 0
+        for piece in self._pieces():
+            own = piece.cpu()[torch.from_numpy(kept[start : start + len(piece)])]
+            copy[filled : filled + len(own)] = own
+            start, filled = start + len(piece), filled + len(own)
+        return copy.numpy()
 
     def __repr__(self) -> str:
         return f"Rows(count={self.count}, width={self.width}, device={str(self.device)!r})"

@@ -1,7 +1,7 @@
 """The one solver behind `LinearProbe` and `HorizonSweep`."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, Self, get_args
@@ -15,7 +15,7 @@ from latentprog._progress import delayed_bar
 from latentprog.probes.labels import Signs, distinct
 from latentprog.probes.lbfgs import Batch, minimize
 from latentprog.probes.logistic import LogisticObjective
-from latentprog.probes.rows import Rows, full_precision
+from latentprog.probes.rows import Rows
 
 Solver = Literal["logistic", "ridge"]
 L2_PATH = (1.0, 0.1, 0.01, 0.001)
@@ -50,6 +50,14 @@ class Fit(Batch):
         converged, n_iter = np.ones(targets, bool), np.zeros(targets, np.int64)
         return cls(coef, nan.copy(), nan.copy(), converged, n_iter, nan.copy(), nan.copy())
 
+    def logits(self, rows: Rows) -> Float[np.ndarray, "target row"]:
+        """Every row's scores. They are NaN for a target that has no probe."""
+        return rows.logits(self.coef, self.intercept)
+
+    def numbers(self) -> "Fit":
+        """The part of this fit that can be stored."""
+        return self
+
 
 def l2_path(l2: float | Sequence[float]) -> Float[np.ndarray, " path"]:
     """The values to try, strongest first: each optimum is then a good start for the next."""
@@ -71,57 +79,54 @@ def has_both_classes(
     return np.asarray((counted.max(axis=1, initial=0) > 0) & (counted.min(axis=1, initial=0) < 0))
 
 
-@full_precision
-def fit_probes(
+def logistic_path(
     rows: Rows,
     signs: Signs,
     path: Float[np.ndarray, " path"] | Float[np.ndarray, "path target"],
     *,
     weights: Float[np.ndarray, " row"] | None = None,
-    validate: Callable[[Fit], Float[np.ndarray, " target"]] | None = None,
     solver: Solver = "logistic",
     tol: float = TOL,
     max_iter: int = MAX_ITER,
     progress: bool = False,
-) -> Fit:
-    """Fit every target at each l2 of the path, and keep the fit that `validate` scores highest."""
-    best = Fit.unfitted(len(signs), rows.width)
+) -> Iterator[Fit]:
+    """Yield a fit of every target for each l2 of the path."""
     fittable = np.flatnonzero(has_both_classes(signs, weights))
     if not fittable.size:
-        return best
+        yield Fit.unfitted(len(signs), rows.width)
+        return
     path = np.broadcast_to(path.reshape(len(path), -1), (len(path), len(signs)))
     # Equal targets are common: a run's outcome is the same label at every horizon.
     labelling = distinct(signs[target] for target in fittable)[1]
     first, copy_of = distinct(np.column_stack([labelling, path.T[fittable]]))
     solved = fittable[first]
 
-    row_weights = np.ones(rows.count) if weights is None else weights / weights.mean()
     sample_size, rank = _preconditioner_size(rows, len(solved), solver)
-    objective = LogisticObjective(
-        rows,
-        torch.from_numpy(signs[solved]).to(rows.device),
-        torch.from_numpy(row_weights).float().to(rows.device),
-        sample_size=sample_size,
-        rank=rank,
-    )
+    on_device = rows._labelled(signs[solved], weights)
+    objective = LogisticObjective(rows, *on_device, sample_size=sample_size, rank=rank)
     l2s = torch.tensor(path[:, solved], dtype=torch.float32, device=rows.device)
     solutions = _solve_path(objective, l2s, solver, tol, max_iter, progress)
-    for index, (parameters, converged, n_iter) in enumerate(solutions):
+    for l2, (parameters, converged, n_iter) in zip(path, solutions, strict=True):
         fit = Fit.unfitted(len(signs), rows.width)
         coef, intercept = objective.in_row_units(parameters)
         fit.coef[fittable], fit.intercept[fittable] = coef[copy_of], intercept[copy_of]
-        fit.l2[fittable] = path[index, fittable]
+        fit.score_std[fittable] = objective.score_std(coef)[copy_of]
+        fit.l2[fittable] = l2[fittable]
         fit.converged[fittable] = converged.cpu().numpy()[copy_of]
         fit.n_iter[fittable] = n_iter.cpu().numpy()[copy_of]
-        if validate:
-            fit.validation_score[fittable] = validate(fit)[fittable]
-        is_better = (fit.validation_score > best.validation_score) | (index == 0)
+        yield fit
+
+
+def best_of(fits: Iterable[Fit]) -> Fit:
+    """Each target's fit with the highest `validation_score`. Where that is NaN, its first."""
+    best, *others = fits
+    for fit in others:
+        is_better = fit.validation_score > best.validation_score
         best[is_better] = fit[is_better]
-    best.score_std[fittable] = objective.score_std(best.coef[fittable])
     if not best.converged.all():
         warnings.warn(
-            f"{(~best.converged).sum()} of {len(signs)} probes did not converge in {max_iter} "
-            "iterations, and are flagged in the result. Raise max_iter or l2.",
+            f"{(~best.converged).sum()} of {len(best.converged)} probes did not converge, and are "
+            "flagged in the result. Raise max_iter or the penalty.",
             ConvergenceWarning,
             stacklevel=4,
         )

@@ -48,11 +48,15 @@ class _PlannedStep:
 
 @dataclass(frozen=True)
 class Plan:
-    """All that is needed to record a run, without its messages."""
+    """All that is needed to record a run, without its messages.
+
+    Each row has a piece of `texts`, of which `characters_read` reach up to the end of its token.
+    """
 
     info: RunInfo
     steps: list[_PlannedStep]
     texts: list[str]
+    characters_read: list[int]
 
     @property
     def row_steps(self) -> Int[np.ndarray, " row"]:
@@ -100,7 +104,7 @@ class Planner:
         contents = run.contents
         try:
             rendering = self._rendering(contents, rule.tokens)
-            steps, texts, was_cut = self._rows(contents, rendering, rule)
+            steps, texts, read, was_cut = self._rows(contents, rendering, rule)
         except ValueError as error:
             raise ValueError(f"Cannot record run {run.id!r}: {error}") from error
         info = RunInfo(
@@ -110,17 +114,18 @@ class Planner:
             rendering=rendering,
             cut_at=rule.max_tokens if was_cut else None,
         )
-        return Plan(info, steps, texts)
+        return Plan(info, steps, texts, read)
 
     def _rows(
         self, contents: Contents, rendering: Rendering, rule: RowRule
-    ) -> tuple[list[_PlannedStep], list[str], bool]:
+    ) -> tuple[list[_PlannedStep], list[str], list[int], bool]:
         if rule.drop_reasoning and rendering == "template":
             messages = tuple(dataclasses.replace(m, reasoning=None) for m in contents.messages)
             contents = dataclasses.replace(contents, messages=messages)
         replies = _replies(contents)
         steps: list[_PlannedStep] = []
         texts: list[str] = []
+        read: list[int] = []
         previous, n_counted = NOTHING.ids, 0
         for step, (prompt, reply) in enumerate(self._turns(contents, rendering)):
             whole = np.concatenate([prompt, reply.ids])
@@ -135,10 +140,11 @@ class Planner:
             if len(picked):
                 cuts = [0, *reply.offsets[picked[1:], 0], len(reply.text)]
                 texts += [reply.text[start:end] for start, end in pairwise(cuts)]
+                read += (reply.offsets[picked, 1] - cuts[:-1]).tolist()
             if len(ids) < len(whole):
-                return steps, texts, True
+                return steps, texts, read, True
             previous = ids
-        return steps, texts, False
+        return steps, texts, read, False
 
     def _turns(
         self, contents: Contents, rendering: Rendering

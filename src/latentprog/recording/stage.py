@@ -31,7 +31,7 @@ from latentprog.trajectories import Trajectory, TrajectoryDataset
 
 TooLong = Literal["error", "truncate", "skip"]
 
-INDEX_BYTES_PER_ROW = 48  # its step, its position and its piece of text
+INDEX_BYTES_PER_ROW = 56  # its step, its position and its piece of text
 LONG_RUN_REMEDY = (
     'Pass too_long="truncate" to keep the rows that fit, or too_long="skip" to leave such runs out.'
 )
@@ -195,7 +195,8 @@ class RecordingStage(Stage):
 
         def write(plan: Plan, rows: torch.Tensor) -> None:
             layers = dict(zip(self.layers, rows, strict=True))
-            store.write(plan.info, layers, plan.row_steps, plan.row_positions, plan.texts)
+            text = plan.texts, plan.characters_read
+            store.write(plan.info, layers, plan.row_steps, plan.row_positions, *text)
 
         for plan in plans:
             if not plan.texts:

@@ -178,12 +178,15 @@ class ActivationStore:
         steps: torch.Tensor | ArrayLike,
         positions: torch.Tensor | ArrayLike | None,
         texts: Sequence[str] | None = None,
+        characters_read: Sequence[int] | None = None,
     ) -> None:
         """Store or replace a run with all that a recorder knows of it. Users want `add`."""
         tensors, shape = checked_tensors(info.run_id, rows, steps, positions)
         if texts is not None:
             encoded = bytearray(json.dumps(texts).encode())
             tensors["texts"] = torch.frombuffer(encoded, dtype=torch.uint8)
+        if characters_read is not None:
+            tensors["characters_read"] = torch.tensor(characters_read, dtype=torch.int64)
         if not shape.known().items() <= self._settings.known().items():
             self._settings = merge_settings(self.path, shape)
         run_files.write_run(self._file(info.run_id), info, tensors)
@@ -199,8 +202,7 @@ class ActivationStore:
 
     def verify(self, run_id: str) -> RunInfo:
         """Read all of a run's file, and raise `DamagedFileError` if it has changed."""
-        layers = (f"layer.{layer}" for layer in self.layers)
-        return self._read(run_id, "steps", "positions", "texts", *layers)[0].info
+        return self._read(run_id, *self._read(run_id)[0].checksums)[0].info
 
     def check_matches(self, runs: Iterable[Trajectory]) -> None:
         """Raise a ValueError unless the store holds the rows of these very runs."""
@@ -222,6 +224,11 @@ class ActivationStore:
             checksums = self._read(run_id)[0].checksums if run_id in self else None
             digest.update(json.dumps([run_id, checksums], sort_keys=True).encode())
         return digest.hexdigest()[:32]
+
+    def _characters_read(self, run_id: str) -> list[int]:
+        """How much of its piece of `row_texts` each row is known to have read."""
+        tensors = self._read(run_id, "steps", "characters_read")[1]
+        return tensors.get("characters_read", torch.zeros_like(tensors["steps"])).tolist()
 
     def _mismatch(self, run: Trajectory) -> str | None:
         path = self._file(run.id, "rows" if run.id in self else "skipped")

@@ -196,7 +196,7 @@ class TrajectoryDataset(Sequence[Trajectory]):
         keys = sorted({key for run in self for key in run.metadata})
         if name not in keys:
             choices = list(dict.fromkeys(attributes + keys))
-            raise ValueError(f"Cannot group by {name!r}. Choose from {choices}.")
+            raise ValueError(f"Cannot group runs by {name!r}. Choose from {choices}.")
         return lambda run: run.metadata.get(name)
 
     def _for_each_run(

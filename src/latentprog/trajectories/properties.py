@@ -52,6 +52,13 @@ PROPERTIES: dict[str, Property] = {
 """The four built-in properties by name, each a function of a version and e0."""
 
 
+def count_failing(version: ProgramVersion | None, e0: ProgramVersion | None) -> int | None:
+    """How many tests fail in a version, or None if that is unknown."""
+    if version is None or version.tests is None:
+        return None
+    return len(_failing(version.tests, (e0 and e0.tests) or TestResults()))
+
+
 def _failing(now: TestResults, e0: TestResults) -> set[str]:
     """The tests that fail, error or vanish, or that ran at e0 and are now skipped."""
     expected = _failing_at_e0(now, e0).union(e0.passed, set(e0.skipped).difference(now.skipped))

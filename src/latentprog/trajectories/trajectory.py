@@ -227,6 +227,12 @@ class Trajectory:
         run._contents = read
         return run
 
+    def _in_memory(self) -> Self:
+        """A copy whose contents are read now, and not again at each use."""
+        run = copy.copy(self)
+        run._contents = self.contents
+        return run
+
     def _as_stored(self, run: Self, change: Callable[[Contents], Contents]) -> Self:
         """Leave a changed copy of this run on disk, if this run is there."""
         read = self._contents

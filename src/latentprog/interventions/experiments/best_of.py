@@ -7,14 +7,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from latentprog._results import Result, Summary, column_texts
 from latentprog.horizon import HorizonResult
-from latentprog.horizon.splits import variance_factor
-from latentprog.interventions.experiments.tables import (
-    Summarised,
-    TaskResamples,
-    held_out_steps,
-    with_interval,
-)
+from latentprog.interventions.experiments.held_out import bootstrap_of, held_out_steps
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,17 +19,21 @@ CHOOSERS = ("probe", "random", "oracle")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class BestOfN(Summarised):
+class BestOfN(Result):
     """The share of tasks solved by the chosen one of n rollouts. Print it for a summary.
 
     Attributes:
         name: The property.
         run_scores: For each fold, what validation chose as a run's score: the probability at its
             "last" step, or the "mean" over its steps.
+        cautions: What the sweep did not see.
     """
+
+    _file_name = "best_of_n.safetensors"
 
     name: str
     run_scores: dict[int, str]
+    cautions: list[str]
     _table: pd.DataFrame
 
     def to_frame(self) -> pd.DataFrame:
@@ -47,11 +46,11 @@ class BestOfN(Summarised):
 
         return plot_best_of_n(self)
 
-    def _summary(self) -> tuple[str, pd.DataFrame]:
-        columns = {name: with_interval(self._table, name) for name in CHOOSERS}
-        columns["gain"] = with_interval(self._table, "gain", "+.3f")
+    def _summary(self) -> Summary:
+        columns = {name: column_texts(self._table, name) for name in CHOOSERS}
+        columns["gain"] = column_texts(self._table, "gain", "+.3f")
         title = f"Best of n on {self.name}: test tasks solved, 95% intervals over tasks"
-        return title, self._table[["n", "tasks"]].assign(**columns)
+        return Summary([title, *self.cautions], self._table[["n", "tasks"]].assign(**columns))
 
 
 def best_of_n(result: HorizonResult, name: str = "full_correctness") -> BestOfN:
@@ -80,14 +79,12 @@ def best_of_n(result: HorizonResult, name: str = "full_correctness") -> BestOfN:
 
     rows = []
     for n, own in rates.groupby("n"):
-        resamples = TaskResamples(
-            own.index.to_series(), result.settings.seed, variance_factor(result.split)
-        )
+        resamples = bootstrap_of(result, own.index)
         row: dict[str, Any] = {"n": n, "tasks": len(own)}
         for chooser in CHOOSERS:
             row |= resamples.mean(own[chooser]).columns(chooser)
         rows.append(row | resamples.mean(own["probe"] - own["random"]).columns("gain", -1))
-    return BestOfN(name, run_scores, pd.DataFrame(rows))
+    return BestOfN(name, run_scores, result.source.cautions(), pd.DataFrame(rows))
 
 
 def _rates(runs: pd.DataFrame, score: str) -> pd.DataFrame:

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 
 from latentprog._files import PathLike
+from latentprog._results import Summary, column_texts
 from latentprog.cluster.jobs import map_jobs
 from latentprog.equivalence.corpus.programs import Program, ProgramKey
 from latentprog.equivalence.embeddings import Embeddings
@@ -26,7 +27,7 @@ from latentprog.interventions.directions import (
 )
 from latentprog.interventions.edits import inside
 from latentprog.interventions.experiments.experiment import Experiment, digest, generator_for
-from latentprog.interventions.experiments.tables import TaskResamples, with_interval
+from latentprog.metrics import TaskBootstrap
 from latentprog.probes import ContrastivePCA
 from latentprog.recording import ActivationRecorder
 from latentprog.recording.models import Hidden, ResidualStream
@@ -57,7 +58,7 @@ class PatchingResult(Experiment):
             condition, in nats a token.
     """
 
-    file_name = "patching.safetensors"
+    _file_name = "patching.safetensors"
 
     def to_frame(self) -> pd.DataFrame:
         """The rise in loss for each `effect`, in nats a token, with 95% intervals over tasks.
@@ -65,8 +66,8 @@ class PatchingResult(Experiment):
         It is given for the `subspace`, for `random` ones, and as their `difference`. The effect
         "other less same" is the one that depends on the algorithm alone.
         """
-        observed = self.observations.set_index("task")
-        resamples = TaskResamples(self.observations["task"], self.settings["seed"])
+        observed = self.observations
+        resamples = TaskBootstrap(observed["task"], seed=self.settings["seed"])
         rows = []
         for effect, (donor, base) in EFFECTS.items():
             rises = {
@@ -86,17 +87,17 @@ class PatchingResult(Experiment):
 
         return plot_patching(self)
 
-    def _summary(self) -> tuple[str, pd.DataFrame]:
+    def _summary(self) -> Summary:
         table, observed, settings = self.to_frame(), self.observations, self.settings
         n_done = observed["task"].nunique()
         title = (
             f"Patching {settings['model']} at layer {settings['layer']}, rank {settings['rank']}: "
-            f"{len(observed):,} programs, {n_done} of {settings['tasks']} tasks\n"
+            f"{len(observed):,} programs, {n_done} of {settings['tasks']} tasks. "
             f"Rise in loss from {observed['clean'].mean():.3f} nats a token, with 95% intervals "
             "over tasks"
         )
-        rises = {name: with_interval(table, name, "+.4f") for name in (*SPACES, "difference")}
-        return title, table[["effect"]].assign(**rises)
+        rises = {name: column_texts(table, name, "+.4f") for name in (*SPACES, "difference")}
+        return Summary([title], table[["effect"]].assign(**rises))
 
 
 def patching_experiment(

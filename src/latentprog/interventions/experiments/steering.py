@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 
 from latentprog._files import PathLike, as_path
+from latentprog._results import Summary, column_texts
 from latentprog.agents.local_model import LocalModel
 from latentprog.cluster.jobs import map_jobs
 from latentprog.horizon import HorizonResult
@@ -24,8 +25,8 @@ from latentprog.interventions.directions import (
 )
 from latentprog.interventions.edits import Edit
 from latentprog.interventions.experiments.experiment import Experiment, digest, generator_for
-from latentprog.interventions.experiments.tables import TaskResamples, with_interval
 from latentprog.interventions.positions import Chooser
+from latentprog.metrics import Estimate, TaskBootstrap
 from latentprog.probes.linear import LinearProbe
 from latentprog.recording.models import Hidden, ResidualStream
 from latentprog.trajectories.properties import PROPERTIES
@@ -46,7 +47,7 @@ class SteeringResult(Experiment):
         observations: For each `direction`, `strength`, `task` and `run`, its last program's labels.
     """
 
-    file_name = "steering.safetensors"
+    _file_name = "steering.safetensors"
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each property and strength, with 95% intervals over tasks.
@@ -55,7 +56,11 @@ class SteeringResult(Experiment):
         from it along those directions, and `difference` is the first less the second.
         """
         observed = self.observations
-        resamples = TaskResamples(observed["task"], self.settings["seed"])
+        resamples = TaskBootstrap(observed["task"], seed=self.settings["seed"])
+
+        def mean(by_task: pd.Series) -> Estimate:
+            return resamples.mean(by_task, by_task.index)
+
         rates = observed.groupby(["direction", "strength", "task"])[list(PROPERTIES)].mean()
         rows = []
         for name in PROPERTIES:
@@ -65,10 +70,10 @@ class SteeringResult(Experiment):
                 probe, random = (rate[direction, strength] for direction in DIRECTIONS)
                 rows.append(
                     {"property": name, "strength": strength}
-                    | resamples.mean(unsteered).columns("unsteered")
-                    | resamples.mean(probe - unsteered).columns("probe", -1)
-                    | resamples.mean(random - unsteered).columns("random", -1)
-                    | resamples.mean(probe - random).columns("difference", -1)
+                    | mean(unsteered).columns("unsteered")
+                    | mean(probe - unsteered).columns("probe", -1)
+                    | mean(random - unsteered).columns("random", -1)
+                    | mean(probe - random).columns("difference", -1)
                 )
         return pd.DataFrame(rows)
 
@@ -78,15 +83,17 @@ class SteeringResult(Experiment):
 
         return plot_steering(self)
 
-    def _summary(self) -> tuple[str, pd.DataFrame]:
+    def _summary(self) -> Summary:
         table, observed = self.to_frame(), self.observations
         title = (
             f"Steering {self.settings['model']} along {self.settings['property']}: "
-            f"{len(observed):,} runs of {observed['task'].nunique()} tasks\n"
+            f"{len(observed):,} runs of {observed['task'].nunique()} tasks. "
             "Changes in the last program's properties, with 95% intervals over tasks"
         )
-        changes = {name: with_interval(table, name, "+.2f") for name in (*DIRECTIONS, "difference")}
-        return title, table[["property", "strength", "unsteered"]].round(2).assign(**changes)
+        changes = {name: column_texts(table, name, "+.2f") for name in (*DIRECTIONS, "difference")}
+        return Summary(
+            [title], table[["property", "strength", "unsteered"]].round(2).assign(**changes)
+        )
 
 
 class _Step(NamedTuple):
@@ -139,12 +146,14 @@ def steering_experiment(
         raise TypeError(
             f"Only a LocalModel can be steered as an agent, not a {type(model).__name__}."
         )
-    if spreading := sorted(generation.keys() & {"cluster", "shard"}):
+    parameters = inspect.signature(generate_runs).parameters.values()
+    passed_on = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    passed_on -= {"cluster", "shard"}
+    if unknown := sorted(generation.keys() - passed_on):
         raise TypeError(
-            "steering_experiment steers and compares all its runs in this process, and takes no "
-            f"{spreading[0]!r}."
+            f"steering_experiment steers and compares all its runs in this process, and takes no "
+            f"{unknown[0]!r}. It passes on {', '.join(sorted(passed_on))}."
         )
-    inspect.signature(generate_runs).bind(model, tasks, out, **generation)  # before any write
     if not any(strengths) or not all(map(math.isfinite, strengths)):
         raise ValueError(f"strengths must be finite, and not all 0; got {strengths}.")
     stream, folder, tasks = stream_of(model), as_path(out), list(tasks)

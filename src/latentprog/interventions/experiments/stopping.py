@@ -9,15 +9,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from latentprog._results import Result, Summary, column_texts
 from latentprog.horizon import HorizonResult
-from latentprog.horizon.splits import variance_factor
 from latentprog.interventions.agent_monitor import Log
-from latentprog.interventions.experiments.tables import (
-    Summarised,
-    TaskResamples,
-    held_out_steps,
-    with_interval,
-)
+from latentprog.interventions.experiments.held_out import bootstrap_of, held_out_steps
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,19 +42,27 @@ class StopRule:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class EarlyStopping(Summarised):
+class EarlyStopping(Result):
     """The curve of tokens saved against solved runs lost. Print it for a summary.
 
     Attributes:
         name: The property.
-        rules: The probe's rule for each fold and budget.
         fold: The fold of `result.probe(name)`.
+        cautions: What the sweep did not see.
     """
 
+    _file_name = "early_stopping.safetensors"
+
     name: str
-    rules: dict[tuple[int, float], StopRule]
+    _rules: list[tuple[int, float, StopRule]]
     fold: int
+    cautions: list[str]
     _table: pd.DataFrame
+
+    @property
+    def rules(self) -> dict[tuple[int, float], StopRule]:
+        """The probe's rule for each fold and budget."""
+        return {(fold, budget): rule for fold, budget, rule in self._rules}
 
     def to_frame(self) -> pd.DataFrame:
         """For each `rule` and `budget`, the shares `saved` and `lost` on the test runs."""
@@ -78,11 +81,11 @@ class EarlyStopping(Summarised):
 
         return plot_early_stopping(self)
 
-    def _summary(self) -> tuple[str, pd.DataFrame]:
+    def _summary(self) -> Summary:
         shares = {"tokens saved": "saved", "solved runs lost": "lost"}
-        columns = {text: with_interval(self._table, name) for text, name in shares.items()}
+        columns = {text: column_texts(self._table, name) for text, name in shares.items()}
         title = f"Early stopping on {self.name}: test runs, 95% intervals over tasks"
-        return title, self._table[["rule", "budget"]].assign(**columns)
+        return Summary([title, *self.cautions], self._table[["rule", "budget"]].assign(**columns))
 
 
 def early_stopping(
@@ -92,7 +95,8 @@ def early_stopping(
 
     For each fold and budget, the `StopRule` that saves most on the validation runs, and loses at
     most that share of the solved ones, is applied to the test runs. A plain limit on steps is
-    chosen and tested in the same way. A run that is given up counts as unsolved.
+    chosen and tested in the same way. A run that is given up counts as unsolved. Savings are
+    counted on whole runs, so a sweep of truncated ones is refused.
 
     Args:
         result: A sweep's.
@@ -102,8 +106,14 @@ def early_stopping(
     if not len(budgets) or not all(0 <= budget <= 1 for budget in budgets):
         raise ValueError(f"budgets must be shares from 0 to 1, not {budgets}.")
     steps = held_out_steps(result, name)
+    if (source := result.source).n_cut_runs:
+        raise ValueError(
+            f"Savings must be counted on whole runs, but {source.n_cut_runs:,} of these "
+            f"{source.n_runs:,} were truncated or left out: the rows cover {source.n_steps_seen:,} "
+            f"of {source.n_steps:,} steps. Record the runs whole, or sweep only those that are."
+        )
     budgets = sorted(set(map(float, budgets)))
-    rules, frames = {}, []
+    rules, frames = [], []
     for fold in steps.loc[steps["part"] == "test", "fold"].unique().tolist():
         own = steps[steps["fold"] == fold]
         validation, test = (own[own["part"] == part] for part in ("validation", "test"))
@@ -112,19 +122,19 @@ def early_stopping(
             for budget, rule in zip(budgets, _choose(name, validation, kind, budgets), strict=True):
                 frames.append(replay.under(rule).assign(rule=kind, budget=budget))
                 if kind == PROBE:
-                    rules[fold, budget] = rule
+                    rules.append((fold, budget, rule))
 
     tested = pd.concat(frames)
-    resamples = TaskResamples(
-        tested.index.to_series(), result.settings.seed, variance_factor(result.split)
+    resamples, rows = bootstrap_of(result, tested.index), []
+    for cell, runs in tested.groupby(["rule", "budget"]):
+        saved = resamples.share(runs["saved"], runs["rows"], runs.index)
+        lost = resamples.share(runs["solved"] & (runs["saved"] > 0), runs["solved"], runs.index)
+        rows.append(
+            {"rule": cell[0], "budget": cell[1]} | saved.columns("saved") | lost.columns("lost")
+        )
+    return EarlyStopping(
+        name, rules, result.probe_fold(name), source.cautions(), pd.DataFrame(rows)
     )
-    rows = [
-        {"rule": kind, "budget": budget}
-        | resamples.share(runs["saved"], runs["rows"]).columns("saved")
-        | resamples.share(runs["solved"] & (runs["saved"] > 0), runs["solved"]).columns("lost")
-        for (kind, budget), runs in tested.groupby(["rule", "budget"])
-    ]
-    return EarlyStopping(name, rules, result.probe_fold(name), pd.DataFrame(rows))
 
 
 class _Replay:

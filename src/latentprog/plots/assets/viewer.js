@@ -5,6 +5,7 @@ const byId = (id) => document.getElementById(id);
 const runs = JSON.parse(byId("examples").textContent);
 const transcript = byId("transcript");
 const LONGEST_OPEN_OUTPUT = 600; // characters
+const isLabelledBefore = byId("viewer").dataset.timing === "next_step";
 const MOST_STEP_NUMBERS = 25;
 const [ORANGE, BLUE] = ["240 176 64", "96 174 226"];
 
@@ -36,14 +37,17 @@ function stepView(step, index, numberEvery) {
   const written = element("pre", "written");
   const article = element("article", "step", heading, written);
   let spans = [];
-  if (step.pieces.length === rows && step.pieces.some((piece) => piece)) {
-    spans = step.pieces.map((piece) => written.appendChild(element("span", "", piece)));
+  if (step.pieces.length >= Math.max(rows, 2) && step.pieces.some((piece) => piece)) {
+    spans = step.pieces.slice(0, rows).map((text) => written.appendChild(element("span", "", text)));
+    written.append(step.pieces.slice(rows).join(""));
   } else {
     // Nothing says which text each row read, so the rows stand apart as cells.
     written.append(step.pieces.join(""));
     const cells = article.appendChild(element("div", "cells"));
     spans = Array.from({ length: rows }, () => cells.appendChild(element("span")));
   }
+  // The output answers the step's edit, so it belongs with the label after the step.
+  const after = article.appendChild(element("p", "after"));
   if (step.output) article.append(folded("Tool output", step.output));
 
   const swatch = element("i");
@@ -51,7 +55,7 @@ function stepView(step, index, numberEvery) {
   const edit = element("span", "edit", step.is_edit ? "◆" : "");
   const button = element("button", "", number, edit, swatch);
   button.onclick = () => transcript.scrollTo({ top: article.offsetTop });
-  return { article, heading, spans, button, swatch };
+  return { article, heading, after, spans, button, swatch };
 }
 
 function showRun() {
@@ -70,9 +74,9 @@ function showRun() {
 
 function showProperty() {
   const property = byId("property").selectedIndex;
-  const { steps } = chosenRun();
+  const { steps, final_labels } = chosenRun();
   steps.forEach((step, index) => {
-    const { heading, spans, button, swatch } = views[index];
+    const { heading, after, spans, button, swatch } = views[index];
     const values = step.probabilities[property] ?? [];
     const label = step.labels[property];
     spans.forEach((span, row) => {
@@ -80,7 +84,10 @@ function showProperty() {
       span.style.backgroundColor = isRead ? shade(values[row]) : "";
       span.title = isRead ? values[row].toFixed(3) : "";
     });
-    const facts = [`label ${label ?? "unknown"}`];
+    const next = (steps[index + 1]?.labels ?? final_labels)[property];
+    const left = isLabelledBefore ? next : label;
+    after.replaceChildren(element("i", labelClass(left)), `After this step: label ${left ?? "unknown"}`);
+    const facts = [`${isLabelledBefore ? "before" : "after"} this step: label ${label ?? "unknown"}`];
     if (values.length) facts.push(`mean probability ${mean(values).toFixed(2)}`);
     if (step.is_edit) facts.push("◆ edit");
     const detail = element("span", "", ` · ${facts.join(" · ")}`);
