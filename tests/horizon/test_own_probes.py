@@ -5,14 +5,17 @@ import pandas as pd
 import pytest
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_selection import SelectKBest, f_classif
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import GridSearchCV
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import latentprog as lp
-from tests.horizon.planted import SIGNAL_LAYER, cell, flat, row_table, sweep
+from latentprog.probes.learners import learner_for
+from tests.horizon.planted import K_MAX, SIGNAL_LAYER, cell, flat, row_table, sweep
 
 
 def test_scikit_learns_logistic_regression_gives_the_default_sweep(study):
@@ -72,6 +75,22 @@ def test_checkpoints_tell_probes_apart_even_by_their_code(study, tmp_path):
     first, second = run(lambda x: x[:, :1]), run(lambda x: x[:, 9:])
     assert first[0] > 0.8 and second[0] < 0.6
     assert run(lambda x: x[:, :1]) == (first[0], second[1])
+
+
+def test_a_probes_digest_follows_its_settings_and_what_its_functions_use(monkeypatch):
+    def digest(probe):
+        return learner_for(probe, seed=0).digest()
+
+    def searched(k):
+        steps = FunctionTransformer(lambda x: np.abs(x[:, :K_MAX])), SelectKBest(f_classif, k=k)
+        return GridSearchCV(
+            make_pipeline(*steps, LogisticRegression()), {"logisticregression__C": [1, 2]}
+        )
+
+    first = digest(searched(2))
+    assert first == digest(searched(2)) != digest(searched(3))
+    monkeypatch.setitem(globals(), "K_MAX", 7)
+    assert digest(searched(2)) != first
 
 
 def test_the_mean_difference_equals_its_definition(study, tmp_path):

@@ -39,3 +39,14 @@ def test_separable_classes_and_constant_rows_get_finite_logits():
 def test_it_works_in_scikit_learn():
     x, y, _ = problem(0)
     assert cross_val_score(lp.MeanDifferenceProbe(), x, y[:, 0], scoring="roc_auc").mean() > 0.55
+
+
+def test_it_is_saved_as_a_linear_probe(tmp_path):
+    x, y, _ = problem(0)
+    (probe := lp.MeanDifferenceProbe(layer=3).fit(x, y)).save(tmp_path / "probe")
+    for kind in (lp.MeanDifferenceProbe, lp.LinearProbe):
+        loaded = kind.load(tmp_path / "probe")
+        assert loaded.layer == 3 and (loaded.predict_proba(x) == probe.predict_proba(x)).all()
+    lp.LinearProbe().fit(x, y).save(tmp_path / "probe")
+    with pytest.raises(ValueError, match="another estimator"):
+        lp.MeanDifferenceProbe.load(tmp_path / "probe")

@@ -20,8 +20,8 @@ from latentprog.metrics.cases import ratio
 from latentprog.probes.labels import Signs
 from latentprog.probes.learners import Learner, LinearLearner, Targets, even_batches
 from latentprog.probes.linear import LinearProbe
-from latentprog.probes.rows import choose_device, default_memory_gb, full_precision
-from latentprog.probes.solver import Fit, best_of
+from latentprog.probes.rows import choose_device, default_memory_gb
+from latentprog.probes.solver import Fit
 from latentprog.recording import ActivationStore
 
 VALIDATION_MEMORY_SHARE = 0.2
@@ -160,12 +160,13 @@ class FoldTrainer:
             batch = targets[places]
             labels = (signs or signs_from(self.signs))(batch, inputs.units)
             penalties = None if l2 is None else l2[batch]
-            with full_precision():
-                fits = list(learner.candidates(rows, labels, inputs.units.weights, penalties))
-            for fit in fits if l2 is None else ():
+            candidates = learner.candidates(rows, labels, inputs.units.weights, penalties)
+            for fit in candidates.fits if l2 is None else ():
                 scores = fit.logits(held_out_rows)
                 fit.validation_score[:] = self.grader.validate(batch, scores, held_out.units)
-            yield batch, best_of(fits)
+            best = candidates.best()
+            del candidates, labels  # they hold as much as the next batch needs
+            yield batch, best
 
     def evaluate(
         self, grades: Grades, learner: Learner, features: Features, targets: Targets, **options: Any

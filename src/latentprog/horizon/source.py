@@ -87,10 +87,10 @@ class Source:
         if self.other_writers:
             names = list(self.other_writers)
             more = f" and {len(names) - NAMED_WRITERS} more" * (len(names) > NAMED_WRITERS)
+            writers, count = ", ".join(names[:NAMED_WRITERS]), sum(self.other_writers.values())
             cautions.append(
-                f"The reader is not the writer: {', '.join(names[:NAMED_WRITERS])}{more} wrote "
-                f"{sum(self.other_writers.values()):,} of the runs that {self.model} "
-                "reads, so this does not show what a writer knew."
+                f"By its name, the reader is not the writer: {writers}{more} wrote {count:,} of "
+                "the runs, so this does not show what a writer knew."
             )
         return cautions
 

@@ -87,11 +87,13 @@ class SweepStage(Stage):
             cluster, most=most, uses_gpu=True, writes=[folder], progress=progress
         ) as workers:
 
-            def each(do: Callable[[Piece], Result], jobs: list[Piece], title: str) -> list[Result]:
+            def each(
+                do: Callable[[Piece], Result], jobs: list[Piece], title: str, is_kept: bool = True
+            ) -> list[Result]:
                 # A shard starts at its own place, and then takes whatever no other has taken.
                 first = shard[0] * len(jobs) // shard[1] if shard else 0
                 ordered = {job.name: job for job in (*jobs[first:], *jobs[:first])}
-                claims = folder / "locks" if shard and folder else None
+                claims = folder / "locks" if shard and folder and is_kept else None
                 done = workers.map(do, ordered, title, claims=claims)
                 return [done[job.name] for job in jobs]
 
@@ -120,7 +122,7 @@ class SweepStage(Stage):
                 own = {n: runs[n] for n in wanted if runs[n].task_id in study.split[fold].test}
                 name = f"fold {fold}, readings"
                 reading_jobs.append(_ReadingJob(name, fold, probes[fold], sources, own))
-            readings = each(self.read, reading_jobs, "Scoring runs")
+            readings = each(self.read, reading_jobs, "Scoring runs", not study.learner.is_linear)
 
         outcomes = [
             FoldOutcome(*found, reading.tallies, reading.controls)

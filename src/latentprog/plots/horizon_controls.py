@@ -19,7 +19,6 @@ from latentprog.plots.horizon_panels import (
     x_axis,
 )
 from latentprog.plots.style import (
-    FAINT,
     GREY,
     PALETTE,
     REFERENCE,
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from latentprog.horizon import ByStep, Comparison
 
 _KINDS = {"pooled": "#BBBBBB", "matched": PALETTE[5], "controlled": PALETTE[0]}
+_REMOVED: dict[str, Any] = {"facecolor": "white", "edgecolor": "#BBBBBB", "hatch": "////"}
 _MUTED: dict[str, Any] = {"color": GREY, "marker": "s", "linewidth": 1.1, "band_alpha": 0.1}
 
 
@@ -44,39 +44,34 @@ def three_horizons(results: Results) -> Figure:
     Args:
         results: One result, or several by name, which get a column each.
     """
-    figure, panels = grid(results, size=(4.8, 2.3))
+    figure, panels = grid(results, size=(4.9, 2.6))
     for axes, result, name, data_set in panels:
-        horizon, k_max = result.horizon(name), result.settings.k_max
+        horizon, beyond = result.horizon(name), result._ending(name).beyond
         heading(axes, name, steps_text(horizon, "controlled"), data_set)
-        shared = f"persistence, {result.settings._matched_on()}"
-        removed = {"matched": shared, "controlled": result._ending(name).beyond}
-        before = None
-        for place, (kind, color) in enumerate(_KINDS.items()):
-            steps = getattr(horizon, kind)
-            text = "undefined" if steps is None else steps_text(horizon, kind).split(" ", 2)[2]
-            axes.barh(place, steps or 0, 0.62, color=color)
-            if steps is not None and before is not None and before > steps:
-                look: dict[str, Any] = {"facecolor": "white", "edgecolor": FAINT, "hatch": "////"}
-                axes.barh(
-                    place, before - steps, 0.62, steps, label="removed by the control", **look
-                )
-                _label(axes, removed[kind] or "too few pairs", steps, place, k_max)
-            axes.annotate(
-                text.removeprefix("= "),
-                (0, place),
-                (-6, 0),
-                textcoords="offset points",
-                ha="right",
-                va="center",
-                fontweight="bold",
-                annotation_clip=False,
-            )
-            before = steps
-        axes.set_yticks(range(len(_KINDS)), list(_KINDS))
-        axes.tick_params(axis="y", length=0, pad=34 if horizon.controlled is not None else 72)
-        axes.set(ylim=(len(_KINDS) - 0.5, -0.5), xlim=(0, max(k_max, 1)), xlabel="steps ahead")
+        axes.set(ylim=(len(_KINDS) - 0.5, -0.4), xlim=(0, max(result.settings.k_max, 1)))
+        axes.set(xlabel="steps ahead", yticks=[])
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
         axes.grid(False)
+        if name in result.source.outcomes:
+            note(axes, horizon.explained_by)
+            continue
+        removed = {
+            "matched": f"removes persistence, position, {result.settings._matched_on()}",
+            "controlled": f"removes {beyond}" * bool(beyond),
+        }
+        before = 0
+        for place, (kind, color) in enumerate(_KINDS.items()):
+            if (steps := getattr(horizon, kind)) is None:
+                continue
+            axes.barh(place, steps, 0.42, color=color)
+            if before > steps:
+                (bar,) = axes.barh(place, before - steps, 0.42, steps, **_REMOVED)
+                bar.set_label("removed by the controls")
+            axes.text(0, place - 0.26, literal(f" {removed.get(kind, '')}"), fontsize=8.5)
+            before = steps
+        labels = [steps_text(horizon, kind).replace(" horizon", "") for kind in _KINDS]
+        axes.set_yticks(range(len(_KINDS)), labels)
+        axes.tick_params(axis="y", length=0)
         footnote(axes, [horizon.reason] if horizon.reason else [])
     return finish(figure)
 
@@ -139,7 +134,7 @@ def auc_by_step(outcome: "ByStep") -> Figure:
         outcome.name,
         f"{tasks.iloc[0]} tasks have pairs at first, and {tasks.iloc[-1]} at last",
     )
-    heading(right, "Beyond the observer")
+    heading(right, "Beyond the observer", "within a task")
     _around_zero([right], "gain in AUC", "")
     for axes in (left, right):
         x_axis(axes, "step", list(rows["step"]))
@@ -172,22 +167,6 @@ def auc_difference(comparison: "Comparison") -> Figure:
     return finish(figure)
 
 
-def _label(axes: Axes, text: str, x: float, y: float, k_max: int) -> None:
-    """Write from `x` on, or up to the panel's edge where there is no room for that."""
-    x, shift, side = (x, 4, "left") if x < 0.3 * k_max else (k_max, -4, "right")
-    box = {"facecolor": "white", "linewidth": 0, "pad": 1}
-    axes.annotate(
-        literal(text),
-        (x, y),
-        (shift, 0),
-        textcoords="offset points",
-        ha=side,
-        va="center",
-        fontsize=8.5,
-        bbox=box,
-    )
-
-
 def _around_zero(group: list[Axes], label: str, reference: str) -> None:
     """One scale for all the panels, wide enough that a small effect looks small."""
     for axes in group:
@@ -195,4 +174,6 @@ def _around_zero(group: list[Axes], label: str, reference: str) -> None:
     low = min(-0.1, *(axes.dataLim.y0 for axes in group))
     high = max(0.1, *(axes.dataLim.y1 for axes in group))
     for axes in group:
-        axes.set(ylim=(1.1 * low, 1.1 * high), ylabel=label)
+        axes.set_ylim(1.1 * low, 1.1 * high)
+        if len(group) == 1 or ((place := axes.get_subplotspec()) and place.is_first_col()):
+            axes.set_ylabel(label)

@@ -96,7 +96,7 @@ def _controlled(result: "HorizonResult") -> list[Markup]:
         picture(
             three_horizons(result),
             "Each bar is a horizon under stricter controls than the one above it. The hatched part "
-            "is what those controls removed, and its label says what accounts for it.",
+            "is what those controls removed. The last bar names what accounts for its next k.",
         ),
         picture(
             gain_by_horizon(result),

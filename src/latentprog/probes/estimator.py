@@ -33,6 +33,8 @@ class Estimator(BaseEstimator):
     def load(cls, path: PathLike) -> Self:
         """Read the file that `save` wrote."""
         header, arrays = load_bundle(path, cls._format)
+        if foreign := sorted(header["settings"].keys() - cls().get_params().keys()):
+            raise ValueError(f"{path} holds another estimator: {cls.__name__} has no {foreign[0]}.")
         return cls(**header["settings"])._restore(header, arrays)
 
     def _learnt(self) -> tuple[dict[str, Any], Arrays]:

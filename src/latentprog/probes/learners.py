@@ -3,9 +3,10 @@
 import inspect
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from types import CodeType, FunctionType
+from functools import partial
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import joblib
@@ -19,7 +20,7 @@ from latentprog.probes.labels import Signs, distinct
 from latentprog.probes.linear import LinearProbe
 from latentprog.probes.mean_difference import MeanDifferenceProbe
 from latentprog.probes.rows import Rows
-from latentprog.probes.solver import Fit, has_both_classes
+from latentprog.probes.solver import Candidates, Fit, has_both_classes
 
 # Targets go in batches whose labels take about this many bytes, but that still fill a product.
 BATCH_BYTES = 2**28
@@ -49,7 +50,7 @@ class Learner(ABC):
         signs: Signs,
         weights: Float[np.ndarray, " row"],
         l2: Float[np.ndarray, " target"] | None,
-    ) -> Iterator[Fit]:
+    ) -> Candidates:
         """The fits for validation to choose from, or only one if `l2` fixes the choice."""
 
     @abstractmethod
@@ -64,6 +65,7 @@ class Learner(ABC):
 class LinearLearner(Learner):
     """Our own probes, which fit a batch of targets in each pass over the rows."""
 
+    probe: LinearProbe
     is_linear = gives_logits = True
 
     def __init__(self, probe: LinearProbe) -> None:
@@ -76,8 +78,8 @@ class LinearLearner(Learner):
         signs: Signs,
         weights: Float[np.ndarray, " row"],
         l2: Float[np.ndarray, " target"] | None,
-    ) -> Iterator[Fit]:
-        yield from self.probe._candidates(rows, signs, weights, l2)
+    ) -> Candidates:
+        return self.probe._candidates(rows, signs, weights, l2)
 
     def batches(self, signs: Signs, n_rows: int) -> list[Targets]:
         return even_batches(len(signs), n_rows)
@@ -131,7 +133,7 @@ class EstimatorLearner(Learner):
         signs: Signs,
         weights: Float[np.ndarray, " row"],
         l2: Float[np.ndarray, " target"] | None,
-    ) -> Iterator[Fit]:
+    ) -> Candidates:
         _check_memory(rows)
         empty = Fit.unfitted(len(signs), 0)
         fit = EstimatorFit(**vars(empty), estimators=np.full(len(signs), None))
@@ -142,7 +144,7 @@ class EstimatorLearner(Learner):
             estimator, fit.converged[copies] = self._fitted(x, y)
             for target in copies:  # NumPy would take a pipeline for a sequence
                 fit.estimators[target], fit.intercept[target] = estimator, 0
-        yield fit
+        return Candidates([fit])
 
     def batches(self, signs: Signs, n_rows: int) -> list[Targets]:
         # One fitted classifier at a time, since some keep all their training rows.
@@ -197,22 +199,34 @@ def _check_memory(rows: Rows) -> None:
         )
 
 
-def _identity(value: Any) -> Any:
+def _identity(value: Any, within: tuple[Any, ...] = ()) -> Any:
     """What decides an estimator's behaviour, in a form that hashes alike in every process."""
+    if any(value is outer for outer in within):
+        return None
+    inner = partial(_identity, within=(*within, value))
+    if isinstance(value, ModuleType):
+        return value.__name__
     if isinstance(value, CodeType):
-        return [value.co_code, value.co_names, _identity(value.co_consts)]
-    if isinstance(value, FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        held = [each for each in cells if each is not value and not inspect.isclass(each)]
-        return _identity([value.__code__, value.__defaults__, held])
+        return [value.co_code, value.co_names, inner(value.co_consts)]
+    if isinstance(value, partial):
+        return inner([value.func, value.args, value.keywords])
+    if isinstance(value, FunctionType) and not _is_library(value):
+        used = inspect.getclosurevars(value)
+        return inner([value.__code__, value.__defaults__, used.nonlocals, used.globals])
     if isinstance(value, Mapping):
-        return {key: _identity(each) for key, each in value.items()}
+        return {key: inner(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_identity(each) for each in value]
-    if inspect.isclass(value) or not hasattr(value, "fit"):
+        return [inner(each) for each in value]
+    if isinstance(value, FunctionType | type):
+        return f"{value.__module__}.{value.__qualname__}"
+    if not hasattr(value, "fit"):
         return value
-    kind = type(value)
-    is_released = kind.__module__.split(".")[0] in ("sklearn", "latentprog")
-    methods = [] if is_released else [m for m in vars(kind).values() if inspect.isfunction(m)]
+    kinds = [kind for kind in type(value).__mro__ if not _is_library(kind)]
+    code = [m.__code__ for kind in kinds for m in vars(kind).values() if inspect.isfunction(m)]
     settings = value.get_params(deep=False) if hasattr(value, "get_params") else vars(value)
-    return [kind.__qualname__, _identity(settings), _identity(methods)]
+    return inner([type(value), settings, code])
+
+
+def _is_library(value: FunctionType | type) -> bool:
+    """A library's code is known by its name. A user's own may change under the same one."""
+    return value.__module__.split(".")[0] in ("builtins", "latentprog", "numpy", "scipy", "sklearn")

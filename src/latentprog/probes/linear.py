@@ -1,7 +1,7 @@
 """The linear probe."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -17,13 +17,13 @@ from latentprog.metrics.inputs import Values, as_numpy, check_binary, checked_we
 from latentprog.metrics.ranking import auc
 from latentprog.probes.estimator import Estimator
 from latentprog.probes.labels import Signs, to_signs
-from latentprog.probes.rows import Rows, full_precision
+from latentprog.probes.rows import Rows
 from latentprog.probes.solver import (
     MAX_ITER,
     TOL,
+    Candidates,
     Fit,
     Solver,
-    best_of,
     check_solver,
     has_both_classes,
     l2_path,
@@ -90,7 +90,6 @@ class LinearProbe(ClassifierMixin, Estimator):
         self.property = property
         self.k = k
 
-    @full_precision()
     def fit(
         self,
         x: Values | Rows,
@@ -123,11 +122,11 @@ class LinearProbe(ClassifierMixin, Estimator):
                 raise ValueError(f"y has {len(signs)} targets, but validation has {len(truth)}.")
             truth_or_nan = np.array([np.nan, 1, 0], np.float32)[truth]
 
-        fits = list(self._candidates(rows, signs, weights, progress=progress))
+        candidates = self._candidates(rows, signs, weights, progress=progress)
         if validation is not None:
-            for fit in fits:
+            for fit in candidates.fits:
                 fit.validation_score[:] = auc(truth_or_nan.T, fit.logits(held_out).T)
-        return self._adopt(best_of(fits), single_target=labels.ndim == 1)
+        return self._adopt(candidates.best(), single_target=labels.ndim == 1)
 
     def decision_function(self, x: Values | Rows) -> Float[np.ndarray, "row *target"]:
         """The logits: [row] if `y` was [row], else [row, target]."""
@@ -156,7 +155,7 @@ class LinearProbe(ClassifierMixin, Estimator):
         weights: Float[np.ndarray, " row"] | None,
         l2: Float[np.ndarray, " target"] | None = None,
         progress: bool = False,
-    ) -> Iterator[Fit]:
+    ) -> Candidates:
         """A fit for each penalty. `l2` fixes each target's, or with NaN leaves it the first."""
         path = self._penalties()
         return logistic_path(
@@ -229,5 +228,5 @@ def _report_one_class(is_fittable: np.ndarray) -> None:
         warnings.warn(
             f"Targets {np.flatnonzero(~is_fittable).tolist()} have only one class among their "
             "known rows, so their coefficients and scores are NaN.",
-            stacklevel=4,
+            stacklevel=3,
         )

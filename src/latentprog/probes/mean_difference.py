@@ -1,17 +1,14 @@
 """The probe whose direction is the difference between the classes' means."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from jaxtyping import Float
 
-from latentprog._files import StoredFormat
 from latentprog.probes.labels import Signs
 from latentprog.probes.linear import LinearProbe
 from latentprog.probes.moments import measure
-from latentprog.probes.rows import Rows
-from latentprog.probes.solver import Fit, has_both_classes
+from latentprog.probes.rows import Rows, full_precision
+from latentprog.probes.solver import Candidates, Fit, has_both_classes
 
 # As a share of all the variance along the direction, so that separable classes get finite logits.
 MIN_VARIANCE_WITHIN = 1e-4
@@ -24,8 +21,6 @@ class MeanDifferenceProbe(LinearProbe):
     if each class is Gaussian along it. So it has probabilities, and works wherever a `LinearProbe`
     does. Its arguments, methods and attributes are those of `LinearProbe`, and `l2_` is NaN.
     """
-
-    _format = StoredFormat("latentprog.mean-difference-probe", 1)
 
     def __init__(
         self,
@@ -52,14 +47,15 @@ class MeanDifferenceProbe(LinearProbe):
         weights: Float[np.ndarray, " row"] | None,
         l2: Float[np.ndarray, " target"] | None = None,
         progress: bool = False,
-    ) -> Iterator[Fit]:
+    ) -> Candidates:
         fit = Fit.unfitted(len(signs), rows.width)
         if (fittable := has_both_classes(signs, weights)).any():
             found = _solve(rows, signs[fittable], weights)
             fit.coef[fittable], fit.intercept[fittable], fit.score_std[fittable] = found
-        yield fit
+        return Candidates([fit])
 
 
+@full_precision()
 def _solve(
     rows: Rows, signs: Signs, weights: Float[np.ndarray, " row"] | None
 ) -> list[Float[np.ndarray, "target *d"]]:

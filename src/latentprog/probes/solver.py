@@ -1,7 +1,7 @@
 """The one solver behind `LinearProbe` and `HorizonSweep`."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, Self, get_args
@@ -15,7 +15,7 @@ from latentprog._progress import delayed_bar
 from latentprog.probes.labels import Signs, distinct
 from latentprog.probes.lbfgs import Batch, minimize
 from latentprog.probes.logistic import LogisticObjective
-from latentprog.probes.rows import Rows
+from latentprog.probes.rows import Rows, full_precision
 
 Solver = Literal["logistic", "ridge"]
 L2_PATH = (1.0, 0.1, 0.01, 0.001)
@@ -59,6 +59,37 @@ class Fit(Batch):
         return self
 
 
+@dataclass(frozen=True)
+class Candidates:
+    """A fit of every target for each l2. The caller gives each its `validation_score`.
+
+    Attributes:
+        score_std: Measures that of some coefficients, which is worth doing only for the chosen.
+    """
+
+    fits: list[Fit]
+    score_std: Callable[[Float[np.ndarray, "target d"]], Float[np.ndarray, " target"]] | None = None
+
+    @full_precision()
+    def best(self) -> Fit:
+        """Each target's fit with the highest score. Where that is NaN, it is the first."""
+        best, *others = self.fits
+        for fit in others:
+            is_better = fit.validation_score > best.validation_score
+            best[is_better] = fit[is_better]
+        if self.score_std:
+            is_fitted = ~np.isnan(best.intercept)
+            best.score_std[is_fitted] = self.score_std(best.coef[is_fitted])
+        if not best.converged.all():
+            warnings.warn(
+                f"{(~best.converged).sum()} of {len(best.converged)} probes did not converge, and "
+                "are flagged in the result. Raise max_iter or the penalty.",
+                ConvergenceWarning,
+                stacklevel=4,
+            )
+        return best
+
+
 def l2_path(l2: float | Sequence[float]) -> Float[np.ndarray, " path"]:
     """The values to try, strongest first: each optimum is then a good start for the next."""
     path = np.unique(np.asarray(l2, dtype=float))[::-1]
@@ -79,6 +110,7 @@ def has_both_classes(
     return np.asarray((counted.max(axis=1, initial=0) > 0) & (counted.min(axis=1, initial=0) < 0))
 
 
+@full_precision()
 def logistic_path(
     rows: Rows,
     signs: Signs,
@@ -89,12 +121,11 @@ def logistic_path(
     tol: float = TOL,
     max_iter: int = MAX_ITER,
     progress: bool = False,
-) -> Iterator[Fit]:
-    """Yield a fit of every target for each l2 of the path."""
+) -> Candidates:
+    """Fit every target at each l2 of the path."""
     fittable = np.flatnonzero(has_both_classes(signs, weights))
     if not fittable.size:
-        yield Fit.unfitted(len(signs), rows.width)
-        return
+        return Candidates([Fit.unfitted(len(signs), rows.width)])
     path = np.broadcast_to(path.reshape(len(path), -1), (len(path), len(signs)))
     # Equal targets are common: a run's outcome is the same label at every horizon.
     labelling = distinct(signs[target] for target in fittable)[1]
@@ -105,32 +136,16 @@ def logistic_path(
     on_device = rows._labelled(signs[solved], weights)
     objective = LogisticObjective(rows, *on_device, sample_size=sample_size, rank=rank)
     l2s = torch.tensor(path[:, solved], dtype=torch.float32, device=rows.device)
-    solutions = _solve_path(objective, l2s, solver, tol, max_iter, progress)
+    solutions, fits = _solve_path(objective, l2s, solver, tol, max_iter, progress), []
     for l2, (parameters, converged, n_iter) in zip(path, solutions, strict=True):
         fit = Fit.unfitted(len(signs), rows.width)
         coef, intercept = objective.in_row_units(parameters)
         fit.coef[fittable], fit.intercept[fittable] = coef[copy_of], intercept[copy_of]
-        fit.score_std[fittable] = objective.score_std(coef)[copy_of]
         fit.l2[fittable] = l2[fittable]
         fit.converged[fittable] = converged.cpu().numpy()[copy_of]
         fit.n_iter[fittable] = n_iter.cpu().numpy()[copy_of]
-        yield fit
-
-
-def best_of(fits: Iterable[Fit]) -> Fit:
-    """Each target's fit with the highest `validation_score`. Where that is NaN, its first."""
-    best, *others = fits
-    for fit in others:
-        is_better = fit.validation_score > best.validation_score
-        best[is_better] = fit[is_better]
-    if not best.converged.all():
-        warnings.warn(
-            f"{(~best.converged).sum()} of {len(best.converged)} probes did not converge, and are "
-            "flagged in the result. Raise max_iter or the penalty.",
-            ConvergenceWarning,
-            stacklevel=4,
-        )
-    return best
+        fits.append(fit)
+    return Candidates(fits, objective.score_std)
 
 
 def _solve_path(
