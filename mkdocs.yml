@@ -26,6 +26,7 @@ nav:
       - Probing:
           - probes.md
           - horizon.md
+          - extending.md
           - figures.md
       - Equivalence:
           - equivalence.md
@@ -96,7 +97,6 @@ plugins:
           paths: [src]
           options:
             docstring_section_style: list
-            extensions: [unpack_typeddict]
             filters: ["!^_"]
             inherited_members: true
             line_length: 88

@@ -53,6 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         pooled = lp.plots.auc_by_horizon(results, layers=True, baselines=["persistence"])
         pooled.savefig(out / f"pooled-k{k_max}.png")
         if options.settings == "ours":
+            lp.plots.three_horizons(results).savefig(out / f"horizons-k{k_max}.png")
             lp.plots.matched_auc(results).savefig(out / f"matched-k{k_max}.png")
 
     # Current-state probes use all rows, so on one split every window has the same ones.

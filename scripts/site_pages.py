@@ -83,8 +83,9 @@ def output_markdown(output: dict[str, Any]) -> str:
     data = {kind: "".join(lines) for kind, lines in output.get("data", {}).items()}
     if "image/png" in data:
         return f"![The cell's figure](data:image/png;base64,{''.join(data['image/png'].split())})"
-    if table := re.search(r"(?s)<table[^>]*>(.*)</table>", data.get("text/html", "")):
-        return f"<table>{table[1]}</table>"  # without pandas's class, so that the theme styles it
+    if "<table" in (html := data.get("text/html", "")):
+        # Without pandas's style and class, so that the theme styles the table.
+        return re.sub(r"(?s)<style.*</style>|(?<=<table)[^>]*", "", html)
     text = "".join(output["text"]) if output.get("name") == "stdout" else data.get("text/plain")
     return fenced(text, "{ .text .output .no-copy }") if text else ""
 

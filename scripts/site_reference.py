@@ -54,7 +54,7 @@ def record_classes(package: Path) -> set[str]:
         for path in package.rglob("*.py")
         for node in parse(path).body
         if isinstance(node, ast.ClassDef)
-        and {"BaseModel", "NamedTuple", "TypedDict"} & set(map(ast.unparse, node.bases))
+        and {"BaseModel", "NamedTuple"} & set(map(ast.unparse, node.bases))
     }
 
 

@@ -91,21 +91,25 @@ def _present(now: Any, rows: pd.DataFrame) -> str:
         return f"There are too few test tasks to judge its reading of the present program {auc}."
     if now["auc_low"] <= 0.5:
         return f"Does not clearly read the present program {auc}."
+    return f"Reads the present program {auc}{_against_baselines(rows)}."
+
+
+def _against_baselines(rows: pd.DataFrame) -> str:
+    """A clause on the strongest baseline that the probe does not clearly beat."""
     baselines = rows[~rows["predictor"].isin([PROBE, BY_LAYER])].dropna(subset="auc")
     unbeaten = baselines[~(baselines["lead_low"] > 0)]
     if unbeaten.empty:
-        rivals = ", and better than any baseline" * bool(len(baselines))
-        return f"Reads the present program {auc}{rivals}."
+        return ", and better than any baseline" * bool(len(baselines))
     best = unbeaten.iloc[unbeaten["auc"].argmax()]
     verdict = "not clearly better" if best["lead"] > 0 else "no better"
-    rival = f"{phrase(best['predictor'])} ({best['auc']:.2f})"
-    return f"Reads the present program {auc}, but {verdict} than {rival}."
+    return f", but {verdict} than {phrase(best['predictor'])} ({best['auc']:.2f})"
 
 
 def _outcome(table: pd.DataFrame) -> tuple[str, dict[str, Any]]:
     overall, within = (rows_of(table, analysis).iloc[0] for analysis in ("current", "matched"))
     steps = table[(table["analysis"] == "controlled") & (table["k"] == 0)]
-    row: dict[str, Any] = {"AUC now": f"{cell_text(within, 'auc')} in a task{_mark(within)}"}
+    shown, pairs = (overall, "all pairs") if np.isnan(within["auc"]) else (within, "in a task")
+    row: dict[str, Any] = {"AUC now": f"{cell_text(shown, 'auc')} {pairs}{_mark(shown)}"}
     if (bound := open_gain(steps)) is not None:
         row[OPEN_GAIN] = f"{bound:.3f}"
     auc = f"(AUC {within['auc']:.2f})"
@@ -116,8 +120,15 @@ def _outcome(table: pd.DataFrame) -> tuple[str, dict[str, Any]]:
     else:
         beyond = "beyond" if (steps["gain_low"] > 0).any() else "but not clearly beyond"
         finding = f"Tells which of a task's runs has this outcome {auc}, {beyond} the observer"
-    inflated = f"Over all pairs, where the tasks' difficulty counts too, it is {overall['auc']:.2f}"
-    return f"{finding}. {inflated}.", row
+    if np.isnan(overall["auc"]):
+        return f"{finding}.", row
+    rivals = _against_baselines(table[table["analysis"] == "current"]) * bool(
+        overall["auc_low"] > 0.5
+    )
+    inflated = (
+        f"Over all pairs, which the tasks' difficulty inflates, the AUC is {overall['auc']:.2f}"
+    )
+    return f"{finding}. {inflated}{rivals}.", row
 
 
 def _notes(
