@@ -37,7 +37,7 @@ def kept_bytes(call):
 
 def counted(timeline):
     sources = read_sources(observer_inputs("next_step"), timeline, progress=False)
-    return [source.counts for source in sources.values() if isinstance(source, Documents)]
+    return [source.terms for source in sources.values() if isinstance(source, Documents)]
 
 
 def text(folder, arguments):

@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 
 import latentprog as lp
 from latentprog.horizon import controlled, observer
-from latentprog.trajectories import ProgramVersion, TestResults
+from latentprog.trajectories import Message, ProgramVersion, TestResults
 from tests.horizon.planted import cell, flat, row_table, sweep
 from tests.horizon.test_known_faults import relabelled
 from tests.horizon.worlds import CONFOUNDS, WORLDS, world
@@ -37,6 +37,33 @@ def test_a_confound_fools_the_matched_horizon_and_is_named(tmp_path, name, cause
     assert (horizon.matched, horizon.controlled) == (2, 0)
     assert pd.Series([horizon.explained_by]).str.contains(cause).all()
     assert "No look-ahead beyond" in flat(result)
+
+
+@pytest.mark.parametrize("hint", ["a rare word", "the size of a number"])
+def test_an_echo_that_the_commonest_terms_miss_is_no_look_ahead(tmp_path, hint):
+    generator = np.random.default_rng(0)
+    store, runs, t = lp.ActivationStore.create(tmp_path / "store"), [], np.arange(8)
+    for number in range(600):
+        solved_at = generator.geometric(0.1)
+        if hint == "a rare word":
+            echoed = generator.random(8) < np.where(t + 1 == solved_at, 0.6, 0.01)
+            hints = np.where(echoed, "almost", "")
+        else:
+            failing = generator.integers(1, np.where(t + 1 == solved_at, 200, 900))
+            echoed, hints = failing / 300, [f"{count} failed" for count in failing]
+        rows = generator.normal(3.0 * echoed, 0.3)[1:, None]
+        store.add(f"r{number}", {1: rows}, steps=t[1:])
+        messages = []
+        for said in np.roll(hints, -1):
+            filler = " ".join(f"w{word}" for word in generator.integers(1200, size=200))
+            messages += [Message("assistant", "edit"), Message("tool", f"{filler} {said}")]
+        labels = {"solved": t >= solved_at}
+        runs.append(
+            lp.Trajectory(f"r{number}", task_id=number // 6, messages=messages, labels=labels)
+        )
+    horizon = sweep(store, runs, 1, folds=2, baselines=False).horizon("solved")
+    assert (horizon.matched, horizon.controlled) == (1, 0)
+    assert "last output" in horizon.explained_by
 
 
 def test_the_writer_is_matched_on_by_default(tmp_path):

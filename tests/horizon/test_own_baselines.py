@@ -151,4 +151,4 @@ def test_terms_are_counted_as_scikit_learn_counts_them(seed):
     oracle = HashingVectorizer(
         token_pattern=r"\w+", ngram_range=(1, 2), alternate_sign=False, norm=None
     )
-    assert (count_terms(texts) != oracle.transform(texts)).nnz == 0
+    assert (count_terms(texts).counts != oracle.transform(texts)).nnz == 0

@@ -103,7 +103,7 @@ def test_three_horizons_draws_each_and_what_its_control_removed():
     kept = [end for _, end, is_removed in bars if not is_removed]
     assert kept == [horizon.pooled, horizon.matched, horizon.controlled]
     assert (horizon.matched, horizon.pooled, True) in bars
-    assert "persistence, task, writer and step" in words(axes)
+    assert "persistence, position, task, writer and step" in words(axes)
 
 
 def test_gains_draw_the_table():

@@ -63,7 +63,8 @@ class Controls:
         study, timeline, draws = trainer.study, trainer.study.timeline, trainer.grader.draws
         matched = targets_of(study, "matched")
         fitter = MemberFitter(trainer, trainer.signs[matched], step_logits)
-        members = {name: fitter.fit(own) for name, own in members_of(trainer, sources).items()}
+        tables = members_of(trainer, sources, step_logits)
+        members = {name: fitter.fit(own) for name, own in tables.items()}
         predictors = (PROBE, OBSERVER, BOTH, *members)
         wins, pairs = np.zeros((2, len(ANALYSES), len(matched), len(predictors), draws.shape[1]))
         self = cls(predictors, wins, pairs, np.zeros(wins.shape[:2], np.int64), {}, {})

@@ -63,6 +63,13 @@ class StepTable(NamedTuple):
     look_up: Callable[[Int[np.ndarray, " step"]], Float[Tensor, "step d"]]
     width: int
 
+    def beside(self, other: "StepTable") -> "StepTable":
+        """Both tables' columns."""
+        return StepTable(
+            lambda steps: torch.cat([self.look_up(steps), other.look_up(steps)], dim=1),
+            self.width + other.width,
+        )
+
     def features(self, timeline: Timeline) -> Features:
         return lambda part: Inputs(
             Units.steps_of(part, timeline), _pieces(self.look_up, part.steps), self.width

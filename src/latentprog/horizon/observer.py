@@ -56,9 +56,14 @@ def observer_inputs(timing: Timing) -> list[Baseline]:
 
 
 def members_of(
-    trainer: FoldTrainer, sources: Mapping[str, FeatureSource]
+    trainer: FoldTrainer,
+    sources: Mapping[str, FeatureSource],
+    probe: Float[np.ndarray, "target step"],
 ) -> dict[str, list[StepTable]]:
-    """Each member's features, with alternatives for validation to choose from."""
+    """Each member's features, with alternatives for validation to choose from.
+
+    `probe` holds the scores of the matched probes, which point to telling terms in a text.
+    """
     timeline, training = trainer.study.timeline, trainer.train
     texts = [sources[name] for name in (PROMPT.name, LAST_OUTPUT.name, REPLY)]
     lengths, program = sources[_LENGTHS], sources[PROGRAM]
@@ -78,10 +83,18 @@ def members_of(
         PROGRAM: [Numbers(np.hstack(present, dtype=np.float32)).table()],
         TRANSCRIPT: transcript([t for t in texts if isinstance(t, Documents)], timeline, training),
     }
-    return {
-        name: members[name] if name in members else sources[name].tables(timeline, training)
-        for name in (*MEMBERS, *trainer.study.settings.own_baselines)
-    }
+    scores = torch.from_numpy(np.nan_to_num(probe[:, training.steps].T))
+    scores = within_strata(scores, timeline.stratum[training.steps])
+    scores = (scores / scores.square().mean(dim=0).sqrt()).nan_to_num(0, 0, 0)
+
+    def tables(source: FeatureSource) -> list[StepTable]:
+        found = source.tables(timeline, training)
+        if found and isinstance(source, Documents):
+            return [found[0].beside(source.telling(training, scores.numpy()))]
+        return found
+
+    names = (*MEMBERS, *trainer.study.settings.own_baselines)
+    return {name: members[name] if name in members else tables(sources[name]) for name in names}
 
 
 class Member(NamedTuple):
@@ -210,9 +223,8 @@ def _stratum_means(
 ) -> Float[Tensor, "step column"]:
     index = torch.from_numpy(np.unique(strata, return_inverse=True)[1])
     sizes = index.bincount()[:, None]
-    return (values.new_zeros(len(sizes), values.shape[1]).index_add_(0, index, values) / sizes)[
-        index
-    ]
+    sums = values.new_zeros(len(sizes), values.shape[1]).index_add_(0, index, values)
+    return (sums / sizes)[index]
 
 
 def _reply(step: Step) -> str:

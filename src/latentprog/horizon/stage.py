@@ -132,7 +132,7 @@ class SweepStage(Stage):
         ]
         examples = {number: run for reading in readings for number, run in reading.examples.items()}
         tables, replies = Tables(study, outcomes), sources.get(REPLY)
-        has_text = isinstance(replies, Documents) and bool(replies.counts.nnz)
+        has_text = isinstance(replies, Documents) and bool(replies.terms.counts.nnz)
         return HorizonResult(
             settings=settings,
             source=Source._of(study.store, study.timeline, has_text),

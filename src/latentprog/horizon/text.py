@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 import xxhash
 from jaxtyping import Float, Int
-from scipy.sparse import csr_matrix, vstack
+from scipy.sparse import csr_matrix, hstack, vstack
 from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.utils import murmurhash3_32
 from torch import Tensor
@@ -21,15 +21,30 @@ from latentprog.horizon.timeline import Part, Timeline
 MAX_TERMS = 1024
 HASHED_TERMS = 2**20
 BATCH_CHARACTERS = 2**22
+LONGEST_NUMBER = 12  # digits; anything longer is a name
+# A telling term is in so many training texts, and follows a probe by so many standard errors.
+MIN_TELLING_TEXTS, MIN_TELLING_Z, MAX_TELLING_TERMS = 3, 4.0, 128
 _WORD = re.compile(r"\w+")
 
 
+class Terms(NamedTuple):
+    """Two matrices of [text, term].
+
+    Attributes:
+        counts: Of words and word pairs, as scikit-learn's `HashingVectorizer` gives them.
+        sizes: The logarithm of the number that stands before or after a word, as in "137 failed".
+    """
+
+    counts: csr_matrix
+    sizes: csr_matrix
+
+
 class Documents(FeatureSource):
-    """The word and word-pair counts of one text a step. Equal texts are counted once."""
+    """The terms of one text a step. Equal texts are read once."""
 
     def __init__(self) -> None:
         self._numbers: dict[int, int] = {}
-        self._counts: list[csr_matrix] = []
+        self._terms: list[Terms] = []
         self._number_of_step: list[int] = []
         self._waiting: list[str] = []
         self._waiting_characters = 0
@@ -49,52 +64,69 @@ class Documents(FeatureSource):
         return xxhash.xxh3_128_hexdigest(repr([list(self._numbers), self._number_of_step]).encode())
 
     @property
-    def counts(self) -> csr_matrix:
-        """[text, term], for the distinct texts."""
+    def terms(self) -> Terms:
+        """Those of the distinct texts."""
         if self._waiting:
             self._count_waiting()
-        if len(self._counts) > 1:
-            self._counts = [vstack(self._counts, format="csr")]
-        return self._counts[0]
+        if len(self._terms) > 1:
+            self._terms = [Terms(*(vstack(own, "csr") for own in zip(*self._terms, strict=True)))]
+        return self._terms[0]
 
     @property
     def text_of_step(self) -> Int[np.ndarray, " step"]:
         return np.array(self._number_of_step)
 
     def tables(self, timeline: Timeline, training: Part) -> list[StepTable]:
-        text_of_step = self.text_of_step
         terms, weighting = _vocabulary([self], training)
         if not terms.size:
             return []
-        table = weighting.transform(self.counts[:, terms])
+        return [_by_step(weighting.transform(self.terms.counts[:, terms]), self.text_of_step)]
 
-        def look_up(steps: Int[np.ndarray, " step"]) -> Float[Tensor, "step term"]:
-            return torch.from_numpy(table[text_of_step[steps]].toarray())
+    def telling(self, training: Part, scores: Float[np.ndarray, "step target"]) -> StepTable:
+        """The terms and numbers that best follow some standardised scores of the training steps.
 
-        return [StepTable(look_up, len(terms))]
+        A probe may rest on a rare word, or on the size of a number, which TF-IDF of the commonest
+        terms would miss.
+        """
+        text_of_step, n_steps = self.text_of_step, len(training.steps)
+        seen, text = np.unique(text_of_step[training.steps], return_inverse=True)
+        repeats = np.bincount(text)
+        sums = csr_matrix((np.ones(n_steps, np.float32), (text, np.arange(n_steps)))) @ scores
+        values = hstack([self.terms.counts.sign(), self.terms.sizes], "csr")
+        terms = np.flatnonzero(np.bincount(values[seen].indices) >= MIN_TELLING_TEXTS)
+        x = values[seen][:, terms].T
+        squares = x.power(2) @ repeats - np.square(x @ repeats) / n_steps
+        z = np.abs(x @ sums).max(axis=1) / np.sqrt(squares.clip(1))
+        best = np.argsort(-z)[: min(np.count_nonzero(z > MIN_TELLING_Z), MAX_TELLING_TERMS)]
+        return _by_step(values[:, terms[best]], text_of_step)
 
     def _count_waiting(self) -> None:
-        self._counts.append(count_terms(self._waiting))
+        self._terms.append(count_terms(self._waiting))
         self._waiting, self._waiting_characters = [], 0
 
 
-def count_terms(texts: Sequence[str]) -> csr_matrix:
-    """[text, term], as scikit-learn's `HashingVectorizer` counts words and word pairs.
-
-    Transcripts repeat themselves, so it pays to spell and hash only the distinct terms.
-    """
+def count_terms(texts: Sequence[str]) -> Terms:
+    """Transcripts repeat themselves, so it pays to spell and hash only the distinct terms."""
     by_text = [_WORD.findall(text.lower()) for text in texts]
     text_of_word = np.repeat(np.arange(len(texts)), [len(words) for words in by_text])
     word, words = pd.factorize(np.fromiter(chain.from_iterable(by_text), object, len(text_of_word)))
     firsts = np.flatnonzero(np.diff(text_of_word) == 0)
-    pair, pairs = pd.factorize(word[firsts] * len(words) + word[firsts + 1])
+    left, right, text_of_pair = word[firsts], word[firsts + 1], text_of_word[firsts]
+    pair, pairs = pd.factorize(left * len(words) + right)
     terms = chain(words, words[pairs // len(words)] + " " + words[pairs % len(words)])
-    columns = np.abs(np.fromiter(map(murmurhash3_32, terms), np.int64)) % HASHED_TERMS
-    places = (
-        np.append(text_of_word, text_of_word[firsts]),
-        columns[np.append(word, len(words) + pair)],
-    )
-    return csr_matrix((np.ones(len(places[0]), np.float32), places), (len(texts), HASHED_TERMS))
+    column = np.abs(np.fromiter(map(murmurhash3_32, terms), np.int64)) % HASHED_TERMS
+
+    def matrix(values: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> csr_matrix:
+        return csr_matrix((values, (rows, columns)), (len(texts), HASHED_TERMS), np.float32)
+
+    rows = np.append(text_of_word, text_of_pair)
+    counts = matrix(np.ones(len(rows), "f4"), rows, column[np.append(word, len(words) + pair)])
+    size = np.log1p([int(w) if w.isdecimal() and len(w) <= LONGEST_NUMBER else 0 for w in words])
+    before, after = np.flatnonzero(size[left]), np.flatnonzero(size[right])
+    # A number after a word takes the column beside that of a number before it.
+    sizes = matrix(size[left[before]], text_of_pair[before], column[right[before]])
+    sizes += matrix(size[right[after]], text_of_pair[after], column[left[after]] ^ 1)
+    return Terms(counts, sizes)
 
 
 def transcript(parts: Sequence[Documents], timeline: Timeline, training: Part) -> list[StepTable]:
@@ -102,7 +134,7 @@ def transcript(parts: Sequence[Documents], timeline: Timeline, training: Part) -
     terms, weighting = _vocabulary(parts, training)
     if not terms.size:
         return []
-    counts: Any = sum(part.counts[:, terms][part.text_of_step] for part in parts)
+    counts: Any = sum(part.terms.counts[:, terms][part.text_of_step] for part in parts)
     idf = torch.from_numpy(weighting.idf_).float()
 
     def look_up(steps: Int[np.ndarray, " step"]) -> Float[Tensor, "step term"]:
@@ -116,11 +148,20 @@ def transcript(parts: Sequence[Documents], timeline: Timeline, training: Part) -
     return [StepTable(look_up, len(terms))]
 
 
+def _by_step(table: csr_matrix, text_of_step: Int[np.ndarray, " step"]) -> StepTable:
+    def look_up(steps: Int[np.ndarray, " step"]) -> Float[Tensor, "step term"]:
+        return torch.from_numpy(table[text_of_step[steps]].toarray())
+
+    return StepTable(look_up, table.shape[1])
+
+
 def _vocabulary(
     parts: Sequence[Documents], training: Part
 ) -> tuple[Int[np.ndarray, " term"], TfidfTransformer]:
     """The terms that best split the training texts, and their weights."""
-    seen = vstack([part.counts[np.unique(part.text_of_step[training.steps])] for part in parts])
+    seen = vstack(
+        [part.terms.counts[np.unique(part.text_of_step[training.steps])] for part in parts]
+    )
     frequency = np.bincount(seen.indices)
     # A term in every text says nothing, so boilerplate must not crowd the others out.
     balance = np.minimum(frequency, seen.shape[0] - frequency)
