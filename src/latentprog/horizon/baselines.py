@@ -98,7 +98,7 @@ DESCRIPTIONS = {
     "run shuffle": "The probe, trained with each run given the labels of another task's run.",
     **FORECASTS,
     POSITION.name: POSITION.description,
-    FIRST_ROW: "Logistic regression on each run's first row, which has seen only the prompt.",
+    FIRST_ROW: "Logistic regression on each run's first row, at the start of its first reply.",
     PROMPT.name: PROMPT.description,
     LAST_OUTPUT.name: LAST_OUTPUT.description,
 }
