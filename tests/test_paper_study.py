@@ -93,7 +93,7 @@ def test_the_study_writes_its_tables_and_figures(command, tmp_path):
         assert row.transferred > 0.9 or row.property != "full_correctness"
 
     figures = {path.stem: matplotlib.image.imread(path) for path in out.glob("*.png")}
-    by_window = {f"{kind}-k{k}" for kind in ("pooled", "matched") for k in (1, 2)}
+    by_window = {f"{kind}-k{k}" for kind in ("pooled", "matched", "horizons") for k in (1, 2)}
     assert figures.keys() == by_window | {f"figure-{n}" for n in (3, 4, 5, 7, "16-qwen")}
     assert all(image.std() > 0 for image in figures.values())
 

@@ -126,9 +126,9 @@ def test_resuming_with_other_settings_is_refused(tmp_path):
     generate(local(), tmp_path)
     with pytest.raises(ValueError, match=r"temperature is 1\.0 there, but 0\.5 here"):
         generate(local(temperature=0.5), tmp_path, n_rollouts=2)
-    with pytest.raises(ValueError, match="prompts was"):
+    with pytest.raises(ValueError, match="prompts is"):
         generate(local(), tmp_path, actions=Rewrite(system_template="Other."))
-    with pytest.raises(ValueError, match="task was"):
+    with pytest.raises(ValueError, match="task is"):
         generate(local(), tmp_path, [dataclasses.replace(TASKS[0], prompt="Other.")])
     assert len(list(tmp_path.iterdir())) == 1
 
