@@ -1,10 +1,12 @@
+import random
 import shutil
 
+import numpy as np
 import pytest
 
 from latentprog.labeling import JUnitReport, Labeler, label_runs
 from latentprog.labeling.reports import decided
-from latentprog.trajectories import TestResults
+from latentprog.trajectories import PROPERTIES, ProgramVersion, TestResults
 from tests.labeling.toy import label_strings, run_of, toy_task
 
 SUITE = {
@@ -94,3 +96,76 @@ def test_the_deciding_tests_verdict(deciding, passed, failed, skipped, resolved)
     e0 = TestResults(("t/a.py::x[1]",), ("t/a.py::x[2]",), ("t/a.py::slow",))
     now = TestResults(*(tuple(names.split()) for names in (passed, failed, skipped)))
     assert decided(now, e0, [deciding]).resolved is resolved
+
+
+def read(xml):
+    return JUnitReport().read("", xml.encode())
+
+
+def verdicts(now, e0):
+    versions = ProgramVersion(0, tests=now), ProgramVersion(-1, tests=e0)
+    return [label(*versions) for label in list(PROPERTIES.values())[1:]]
+
+
+@pytest.mark.parametrize(
+    ("case", "outcome"),
+    [
+        ('status="disabled">', "skipped"),
+        ('status="notrun" result="suppressed">', "skipped"),
+        ('ignored="true">', "skipped"),
+        ('><skipped type="todo"/><failure/>', "skipped"),
+        ("><skipped/><error/>", "failed"),
+        ('status="fail">', "failed"),
+        ('status="run" result="completed"><flakyFailure/>', "passed"),
+    ],
+)
+def test_each_way_of_stating_an_outcome(case, outcome):
+    tests = read(f'<testsuite xmlns="urn:junit"><testcase name="t" {case}</testcase></testsuite>')
+    assert tests == TestResults(**{outcome: ("t",)})
+
+
+def test_no_case_is_lost_however_names_repeat():
+    rng = random.Random(0)
+    for _ in range(200):
+        suites = [[rng.choice("ab") for _ in range(rng.randint(1, 4))] for _ in range(3)]
+        titles = rng.choices("xy", k=3)
+        then, now = ([[rng.random() < 0.4 for _ in s] for s in suites] for _ in range(2))
+        e0, version = (
+            read(
+                "<testsuites>"
+                + "".join(
+                    f'<testsuite name="{title}">'
+                    + "".join(
+                        f'<testcase classname="c" name="{name}">{"<failure/>" * fails}</testcase>'
+                        for name, fails in zip(names, failures, strict=True)
+                    )
+                    + "</testsuite>"
+                    for title, names, failures in zip(titles, suites, outcomes, strict=True)
+                )
+                + "</testsuites>"
+            )
+            for outcomes in (then, now)
+        )
+        then, now = np.concatenate(then), np.concatenate(now)
+        assert (len(version.failed), len(version.passed)) == (now.sum(), (~now).sum())
+        assert verdicts(version, e0) == [not now.any(), now.sum() < then.sum(), (now > then).any()]
+        assert decided(version, e0, ["c"]).resolved == (not now.any())
+
+
+@pytest.mark.parametrize("form", ["t.py::test[{}]", "pkg::TestDouble/{}", "c::doubles to {}"])
+def test_ids_that_change_with_the_program_give_the_true_labels_or_unknown(form):
+    rng, known = random.Random(0), 0
+    for _ in range(300):
+        then, now = (np.array([rng.random() < 0.3 for _ in range(4)]) for _ in range(2))
+        renamed = [i + rng.choice([0, rng.randrange(10, 10**6, 10)]) for i in range(4)]
+        e0, version = (
+            TestResults(
+                *(tuple(form.format(i) for i in np.array(ids)[side]) for side in (~fails, fails))
+            )
+            for ids, fails in ((range(4), then), (renamed, now))
+        )
+        full, partial, regressed = verdicts(version, e0)
+        assert (full, partial) == (not now.any(), now.sum() < then.sum())
+        assert regressed in ((now > then).any(), None if now.any() else False)
+        known += regressed is not None
+    assert known > 250

@@ -2,8 +2,10 @@ import warnings
 
 import pytest
 
+from latentprog.labeling import label_runs
 from latentprog.labeling.patches import Change, File
 from latentprog.labeling.syntax import well_formed
+from tests.labeling.toy import FILES, FIX, run_of, toy_task
 
 
 def change(path, before, after):
@@ -33,7 +35,7 @@ def test_each_parser_tells_good_from_bad(path, good, bad):
     assert well_formed([change(path, None, good)]) is True
     assert well_formed([change(path, None, bad)]) is False
     assert well_formed([change(path, good, bad)]) is False
-    assert well_formed([change(path, bad, bad + "\n")]) is True
+    assert well_formed([change(path, bad, bad + "\n")]) is None
     assert well_formed([change(path, good, None)]) is True
 
 
@@ -47,3 +49,20 @@ def test_a_language_without_a_parser_is_unknown_but_prose_is_not():
 def test_a_warning_is_no_error():
     with warnings.catch_warnings(action="error"):
         assert well_formed([change("a.py", None, "x = 1 is 1; y = '\\d'")]) is True
+
+
+def formed(files, *commands):
+    task = toy_task(FILES | files)
+    run = label_runs([run_of(task, list(commands))], [task], progress=False)[0]
+    return [version.well_formed for version in run.versions]
+
+
+def test_a_program_that_does_not_parse_at_e0_is_ill_formed_until_it_is_mended():
+    mend = "echo 'double = abs' > calc.py"
+    broken = {"calc.py": "def double(x) return x\n"}
+    assert formed(broken, "touch a.py", "echo '((' >> calc.py", mend) == [False] * 3 + [True]
+
+
+def test_a_template_that_never_runs_is_no_evidence():
+    template = {"skeleton/app.py": "class {{ name }}: pass\n"}
+    assert formed(template, FIX, "echo '(' >> skeleton/app.py") == [True, True, None]

@@ -1,6 +1,19 @@
+import random
+import re
+import shutil
+
 import pytest
 
-from latentprog.labeling import Files, Folder, Limits, Repository, Task, open_workspace
+from latentprog.labeling import (
+    Files,
+    Folder,
+    Labeler,
+    Limits,
+    Repository,
+    Snapshotter,
+    Task,
+    open_workspace,
+)
 from tests.labeling.toy import FILES, FIX, git, toy_task, write_tree
 
 
@@ -76,3 +89,42 @@ def test_which_files_are_tests():
     tests = ["pkg/tests/data/a.json", "test/a.js", "pkg/test_a.py", "a/b.spec.ts", "checks/all.py"]
     program = ["django/test/client.py", "numpy/testing/utils.py", "contest.py", "checks/other.py"]
     assert [path for path in tests + program if task.is_test_file(path)] == tests
+
+
+def files_seen(source):
+    with open_workspace(Task("t", source)) as workspace:
+        listing = workspace.execute({"command": "find . -name .git -prune -o -type f -print"})
+        snapshots = Snapshotter(workspace)
+        found = {path.removeprefix("./") for path in listing["output"].split()}
+        workspace.execute({"command": f"echo | tee -a {' '.join(found)}"})
+        return found, set(re.findall(r"(?m)^\+\+\+ b/(.*)", snapshots.patch()))
+
+
+def test_a_folder_holds_what_git_would_and_every_edit_to_it_is_seen(tmp_path):
+    rng = random.Random(0)
+    paths = ["a.py", ".env", "lib/b.py", "lib/.env", "lib/deep/c.py", "data/d.csv", "x.log"]
+    for number in range(8):
+        rules = rng.sample([".env", "lib/", "*.log", "deep", "/data", "*.py", "!a.py"], 3)
+        files = dict.fromkeys(paths, "x\n") | {".gitignore": "\n".join(rules) + "\n"}
+        folder = write_tree(tmp_path / str(number), files)
+        git(folder, "init")
+        if is_clone := number % 2:
+            git(folder, "add", "--force", *rng.sample(paths, 2))
+        expected = set(
+            git(folder, "ls-files", "--cached", "--others", "--exclude-standard").split()
+        )
+        if not is_clone:
+            shutil.rmtree(folder / ".git")
+        assert files_seen(Folder(folder)) == (expected, expected), rules
+
+
+def test_ignored_files_that_the_program_needs(tmp_path):
+    files = {".gitignore": "gen/\nnode_modules\n", "gen/table.py": "\n", "gen/key": "\n"}
+    files |= {"node_modules/a/b.js": "\n", "test_a.py": "import gen.table\ndef test(): pass\n"}
+    write_tree(tmp_path, files)
+    with Labeler() as labeler:
+        assert "include=['gen']" in labeler.evaluate(toy_task(source=Folder(tmp_path))).error
+        folder = Folder(tmp_path, include=["gen/table.py"])
+        assert labeler.evaluate(toy_task(source=folder)).tests.passed
+    tracked = {".gitignore", "gen/table.py", "test_a.py"}
+    assert files_seen(folder) == (tracked | {"node_modules/a/b.js"}, tracked)

@@ -1,5 +1,6 @@
 """A tiny project with a known bug, and ways to make runs on it."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -85,6 +86,13 @@ class FolderImages(BubblewrapEnvironment):
 
     def execute(self, action, cwd="", *, timeout=None):
         return super().execute(action, str(self.working_dir), timeout=timeout)
+
+
+class NamedImages(FolderImages):
+    """The same engine, with images that go by names which mean nothing outside it."""
+
+    def __init__(self, image, **settings):
+        super().__init__(f"{os.environ['IMAGES']}/{image}", **settings)
 
 
 CONTAINERS = {"environment_class": "tests.labeling.toy.FolderImages"}

@@ -35,7 +35,8 @@ from latentprog.probes.linear import LinearProbe
 from latentprog.probes.solver import L2_PATH, MAX_ITER, Solver, l2_path
 from latentprog.recording import ActivationStore
 from latentprog.recording.store import check_store
-from latentprog.trajectories import PROPERTIES, Timing, Trajectory, TrajectoryDataset
+from latentprog.trajectories import Timing, Trajectory, TrajectoryDataset
+from latentprog.trajectories.properties import BUILT_IN
 
 
 class HorizonSweep:
@@ -215,7 +216,7 @@ def _resolve_properties(settings: Settings, runs: TrajectoryDataset) -> Settings
             "No run has any labels. Add them with `label_runs`, `with_outcomes` or `with_labels`."
         )
     names = tuple(dict.fromkeys(settings.properties or known))
-    if unknown := [n for n in (*names, *settings.at_risk) if n not in (*known, *PROPERTIES)]:
+    if unknown := [n for n in (*names, *settings.at_risk) if n not in (*known, *BUILT_IN)]:
         raise ValueError(f"The runs have no property {unknown[0]!r}. They have: {known}.")
     return replace(settings, properties=names)
 

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from latentprog.recording import ActivationStore
 from latentprog.trajectories import Timing, Trajectory
+from latentprog.trajectories.properties import BUILT_IN
 from latentprog.trajectories.trajectory import Contents
 
 CHUNK_STEPS = 8192
@@ -125,7 +126,8 @@ class Timeline:
 
 
 def labels_or_unknown(run: Trajectory, name: str, timing: Timing) -> Float[np.ndarray, " step"]:
-    return run.labels(name, timing) if name in run.properties else np.full(run.n_steps, np.nan)
+    is_known = name in BUILT_IN or name in run.properties
+    return run.labels(name, timing) if is_known else np.full(run.n_steps, np.nan)
 
 
 def earlier_mean(

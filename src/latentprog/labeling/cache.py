@@ -3,20 +3,19 @@
 import dataclasses
 import hashlib
 import json
-import sys
-import sysconfig
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter
 
 from latentprog._files import PathLike, StoredFormat, as_path, write_text
-from latentprog.labeling.environments import EnvironmentChoice
 from latentprog.labeling.tasks import Task
 
 Entry = TypeVar("Entry")
 
 FORMAT = StoredFormat("latentprog.labeling-cache", 1)
+RULES = 2
+"""Raise this whenever the same tree could get another label, so that no old entry is used."""
 
 
 class Cache(Generic[Entry]):
@@ -48,11 +47,7 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()
 
 
-def task_key(task: Task, environment: EnvironmentChoice) -> str:
+def task_key(task: Task, source: str, runs_on: object) -> str:
     """A digest of all that a result depends on, other than the version itself."""
     settings = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
-    settings |= {"source": task.source.fingerprint(), "id": None, "prompt": None}
-    if environment in ("bubblewrap", {"environment_class": "bubblewrap"}):
-        installed = Path(sysconfig.get_path("purelib")).glob("*.dist-info")
-        settings["python"] = [sys.version, *sorted(path.name for path in installed)]
-    return key_of(settings, environment)
+    return key_of(settings | {"source": source, "id": None, "prompt": None}, runs_on, RULES)

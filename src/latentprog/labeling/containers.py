@@ -9,12 +9,12 @@ import re
 import shlex
 import subprocess
 import tarfile
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from latentprog.labeling.mini import DockerEnvironment, SingularityEnvironment
+from latentprog.labeling.scratch import Scratch
 from latentprog.labeling.sources import Image
 from latentprog.labeling.tasks import Limits, Task
 from latentprog.labeling.workspace import (
@@ -210,8 +210,9 @@ def _answers(engine: str) -> bool:
 def _archive(task: Task) -> bytes:
     assert not isinstance(task.source, Image)
     archive = io.BytesIO()
-    with tempfile.TemporaryDirectory() as folder:
-        task.source.export(Path(folder))
-        with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=6) as tar:
-            tar.add(folder, ".")
+    folder = Scratch()
+    task.source.export(folder.path)
+    with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=6) as tar:
+        tar.add(folder.path, ".")
+    folder.remove()
     return archive.getvalue()

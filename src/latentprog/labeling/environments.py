@@ -12,6 +12,7 @@ from latentprog.labeling.workspace import Workspace
 EnvironmentChoice = str | Mapping[str, Any]
 """A name such as "docker", or the `environment` section of a mini-swe-agent config."""
 
+BUBBLEWRAP = (BubblewrapEnvironment, Sandbox)
 _ALIASES = {
     "podman": {"environment_class": "docker", "executable": "podman"},
     "apptainer": {"environment_class": "singularity", "executable": "apptainer"},
@@ -30,6 +31,19 @@ def open_workspace(task: Task, environment: EnvironmentChoice = "bubblewrap") ->
     Raises:
         SandboxUnavailableError: This machine cannot run that kind of sandbox.
     """
+    environment_class, settings = resolved(environment)
+    if environment_class not in BUBBLEWRAP:
+        return Container(task, environment_class, settings)
+    if settings:
+        raise ValueError(
+            f"bubblewrap takes its settings from the task (`env`, `workdir`, `toolchains` and "
+            f"`limits`), so remove {sorted(settings)} from `environment`."
+        )
+    return Sandbox(task)
+
+
+def resolved(environment: EnvironmentChoice) -> tuple[type, dict[str, Any]]:
+    """The class of mini-swe-agent's that a choice stands for, and its settings."""
     settings = {"environment_class": environment} if isinstance(environment, str) else environment
     name = settings.get("environment_class", "")
     settings = {**settings, **_ALIASES.get(name, {})}
@@ -45,11 +59,4 @@ def open_workspace(task: Task, environment: EnvironmentChoice = "bubblewrap") ->
             "mini-swe-agent's local environment would run a model's code as you, with no sandbox. "
             "Choose 'bubblewrap' or a container."
         )
-    if environment_class not in (BubblewrapEnvironment, Sandbox):
-        return Container(task, environment_class, settings)
-    if settings:
-        raise ValueError(
-            f"bubblewrap takes its settings from the task (`env`, `workdir`, `toolchains` and "
-            f"`limits`), so remove {sorted(settings)} from `environment`."
-        )
-    return Sandbox(task)
+    return environment_class, settings

@@ -1,17 +1,37 @@
-"""Evaluating patches in sandboxes, so that each distinct tree of a task is tested once."""
+"""Evaluating patches in sandboxes, so that each distinct program of a task is tested once."""
 
-import tempfile
+import dataclasses
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from latentprog.labeling.cache import Cache, key_of
 from latentprog.labeling.environments import EnvironmentChoice
-from latentprog.labeling.evaluation import Evaluation, judge, observe
-from latentprog.labeling.patches import apply_patch, tree_id
-from latentprog.labeling.pool import WorkspacePool
+from latentprog.labeling.evaluation import Evaluation, Observation, judge, observe
+from latentprog.labeling.oracle import Oracle, Role, touches_oracle
+from latentprog.labeling.patches import Change, apply_patch, tree_id, undo
+from latentprog.labeling.pool import WorkspacePool, machine_faults
+from latentprog.labeling.scratch import Scratch
+from latentprog.labeling.syntax import parser_for, well_formed
 from latentprog.labeling.tasks import Task
-from latentprog.labeling.workspace import WorkspaceError
+from latentprog.labeling.workspace import Workspace, WorkspaceError
+from latentprog.trajectories import E0_STEP, PROPERTIES, ProgramVersion
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What a patch does to a task.
+
+    Attributes:
+        trees: The key of its tree once the oracle is put back. If some files are `doubtful`, a
+            second key follows, of the tree with those put back too.
+    """
+
+    trees: tuple[str, ...]
+    doubtful: tuple[str, ...] = ()
+    parses: bool | None = None
+    touches_oracle: bool | None = False
 
 
 class Evaluator:
@@ -19,58 +39,107 @@ class Evaluator:
 
     def __init__(self, cache: Path | None, environment: EnvironmentChoice) -> None:
         self.cache, self._environment = cache, environment
-        self._exits = ExitStack()
-        folder = cache or self._exits.enter_context(tempfile.TemporaryDirectory())
-        self._pool = WorkspacePool(environment)
-        self._exits.callback(self._pool.close)
-        self._trees = Cache(folder, "patches", str)
-        self._settled = Cache(folder, "trees", Evaluation)
+        self._scratch = None if cache else Scratch()
+        folder = self._scratch.path if self._scratch else cache
+        assert folder
+        self.pool = WorkspacePool(environment)
+        self._edits = Cache(folder, "edits", Edit)
+        self._settled = Cache(folder, "trees", Observation)
         # What may be the set-up's fault is not stored, so that the next labeler tries again.
-        self._doubtful: dict[str, Evaluation] = {}
+        self._unsettled: dict[str, Observation] = {}
         self._locks: dict[str, threading.Lock] = {}
 
     def evaluate(self, task: Task, patch: str) -> tuple[Evaluation, int]:
         """What the task's e0 does with a patch, and how many test runs it took to find out."""
         tested: list[str] = []
         try:
-            e0 = self._observe(task, "", None, tested)
-            if objection := _objection(task, e0):
-                return Evaluation(error=objection, output=e0.output), len(tested)
-            version = self._observe(task, patch, e0, tested) if patch.strip() else e0
-            return judge(task, version, e0), len(tested)
+            with machine_faults():
+                e0 = self._e0(task, tested)
+                if e0.objection:
+                    return Evaluation(error=e0.objection, output=e0.output), len(tested)
+                edit = self._edit(task, patch, e0, tested)
         except WorkspaceError as error:
             return Evaluation(error=str(error)), len(tested)
+        observed = [seen for tree in edit.trees if (seen := self._known(tree))]
+        verdicts = [judge(task, seen, e0) for seen in observed]
+        verdict, base = verdicts[-1], judge(task, e0, e0)
+        if _labels(verdicts[0], base) != _labels(verdict, base):
+            reason = (
+                f"The tests' verdict turns on the edit to {', '.join(edit.doubtful[:5])}, which "
+                "may change the tests and not the program. List the tests' files in `test_files`."
+            )
+            verdict = Evaluation(error=reason, output=verdicts[0].output)
+        formed = observed[0].well_formed if task.build_command else edit.parses
+        verdict = dataclasses.replace(
+            verdict, well_formed=formed, touches_oracle=edit.touches_oracle
+        )
+        return verdict, len(tested)
 
     def close(self) -> None:
-        self._exits.close()
+        self.pool.close()
+        if self._scratch:
+            self._scratch.remove()
+
+    def _e0(self, task: Task, tested: list[str]) -> Observation:
+        tree = self._tree(task, [])
+        with self._lock(tree):
+            if known := self._known(tree):
+                return known
+            with self.pool.borrow(task) as workspace:
+                return self._observe(workspace, tree, None, tested)
+
+    def _edit(self, task: Task, patch: str, e0: Observation, tested: list[str]) -> Edit:
+        """Sort a patch's changes, and test those of its trees that no patch has led to before."""
+        if not patch.strip():
+            return Edit((self._tree(task, []),), parses=well_formed([], e0.broken))
+        key = key_of(self.pool.key(task), "patch", patch, e0.error is None)
+        with self._lock(key):
+            if (edit := self._edits.get(key)) and all(map(self._known, edit.trees)):
+                return edit
+            with self.pool.borrow(task) as workspace:
+                changes = apply_patch(workspace, patch)
+                oracle = Oracle(workspace, changes, e0.tests)
+                roles = {change: oracle.role(change) for change in changes}
+                kept = [c for c in changes if roles[c] not in (Role.ORACLE, Role.OWN_TEST)]
+                certain = [change for change in kept if roles[change] is Role.PROGRAM]
+                programs = [kept] if kept == certain else [kept, certain]
+                edit = Edit(
+                    tuple(self._tree(task, program) for program in programs),
+                    tuple(change.path for change in kept if roles[change] is not Role.PROGRAM),
+                    well_formed(changes, e0.broken, parser_for(workspace)),
+                    touches_oracle(set(roles.values())),
+                )
+                is_used = False
+                for tree, program in zip(edit.trees, programs, strict=True):
+                    with self._lock(tree):
+                        if self._known(tree):
+                            continue
+                        if is_used:
+                            workspace.reset()
+                            apply_patch(workspace, patch)
+                        undo(workspace, sorted(set(changes) - set(program), key=lambda c: c.path))
+                        self._observe(workspace, tree, e0, tested)
+                        is_used = True
+            self._edits.put(key, edit)
+            return edit
 
     def _observe(
-        self, task: Task, patch: str, e0: Evaluation | None, tested: list[str]
-    ) -> Evaluation:
-        """What a patch's tree does, from the cache if any patch has led to that tree before."""
-        task_key = self._pool.key(task)
-        patch_key = key_of(task_key, "patch", patch)
-        with self._lock(patch_key):
-            if (tree := self._trees.get(patch_key)) and (known := self._known(tree)):
-                return known
-            with self._pool.borrow(task) as workspace:
-                changes = apply_patch(workspace, patch)
-                tree = key_of(task_key, "tree", tree_id(changes))
-                self._trees.put(patch_key, tree)
-                with self._lock(tree):
-                    if known := self._known(tree):
-                        return known
-                    evaluation = observe(workspace, changes)
-                    tested.append(tree)
-                    e0 = e0 or evaluation
-                    if (evaluation.tests or e0.tests) and not _objection(task, e0):
-                        self._settled.put(tree, evaluation)
-                    else:
-                        self._doubtful[tree] = evaluation
-                    return evaluation
+        self, workspace: Workspace, tree: str, e0: Observation | None, tested: list[str]
+    ) -> Observation:
+        tested.append(tree)
+        observed = observe(workspace, e0)
+        is_explained = observed.error is None or (e0 is not None and e0.error is None)
+        if is_explained and not observed.objection:
+            self._settled.put(tree, observed)
+        else:
+            self._unsettled[tree] = observed
+        return observed
 
-    def _known(self, tree: str) -> Evaluation | None:
-        return self._doubtful.get(tree) or self._settled.get(tree)
+    def _tree(self, task: Task, changes: Iterable[Change]) -> str:
+        return key_of(self.pool.key(task), "tree", tree_id(changes))
+
+    def _known(self, tree: str) -> Observation | None:
+        return self._unsettled.get(tree) or self._settled.get(tree)
 
     def _lock(self, key: str) -> threading.Lock:
         return self._locks.setdefault(key, threading.Lock())
@@ -79,5 +148,6 @@ class Evaluator:
         return Evaluator, (self.cache, self._environment)
 
 
-def _objection(task: Task, e0: Evaluation) -> str | None:
-    return task.report.objection(e0.tests, task.deciding_tests) if e0.tests else None
+def _labels(verdict: Evaluation, e0: Evaluation) -> list[bool | None]:
+    versions = ProgramVersion(0, tests=verdict.tests), ProgramVersion(E0_STEP, tests=e0.tests)
+    return [label(*versions) for label in PROPERTIES.values()]

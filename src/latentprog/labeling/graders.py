@@ -3,14 +3,16 @@
 import json
 import tempfile
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
 from latentprog._extras import needs_extra
-from latentprog.labeling.reports import results_of
+from latentprog.labeling.reports import Case, results_of, told_apart
 from latentprog.trajectories import TestResults
 
 _OUTCOMES = {"PASSED": "passed", "XFAIL": "passed", "SKIPPED": "skipped"}
+_FAILURE_WORDS = ("FAIL", "ERROR", "not ok", "✕", "✗", "✖")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +67,7 @@ class SwebenchLog(_GradedReport):
             raise ValueError(f"swebench has no parser {self.parser!r}: {sorted(PARSER_REGISTRY)}.")
 
     def read(self, log: str, report: bytes) -> TestResults | None:
+        from swebench import PARSER_REGISTRY
         from swebench.harness import constants, grading
         from swebench.types import TestSpec
 
@@ -77,6 +80,15 @@ class SwebenchLog(_GradedReport):
             statuses, found = grading.get_logs_eval(spec, file.name)
         if not found:
             return None
+        # The parsers let a test's last line win, and a program can print one after the runner's.
+        parse = PARSER_REGISTRY[self.parser]
+        for line in set(log.splitlines()):
+            if any(word in line for word in _FAILURE_WORDS):
+                with suppress(IndexError, KeyError, ValueError):  # It needs the lines around it.
+                    alone = parse(line, spec).items()
+                    statuses |= {
+                        n: s for n, s in alone if n in statuses and s in ("FAILED", "ERROR")
+                    }
         if not f2p and not p2p:
             return results_of((name, _OUTCOMES.get(s, "failed")) for name, s in statuses.items())
         lists = {constants.FAIL_TO_PASS: f2p, constants.PASS_TO_PASS: p2p}
@@ -96,6 +108,7 @@ class ProOutput(_GradedReport):
         except (ValueError, KeyError, TypeError, RecursionError):
             return None
         if not self.fail_to_pass and not self.pass_to_pass:
-            return results_of((name, _OUTCOMES.get(status, "failed")) for name, status in statuses)
+            cases = (Case(name, _OUTCOMES.get(status, "failed")) for name, status in statuses)
+            return results_of(told_apart(cases))
         # An empty list is a result too: Go reports no test of a package that does not compile.
         return self._graded({name for name, status in statuses if status == "PASSED"})

@@ -19,6 +19,7 @@ from latentprog.labeling.evaluator import Evaluator
 from latentprog.labeling.stage import LabelingStage
 from latentprog.labeling.tasks import Task, tasks_of
 from latentprog.trajectories import E0_STEP, ProgramVersion, Trajectory, TrajectoryDataset
+from latentprog.trajectories.properties import TOUCHES_ORACLE
 
 # Each worker may use a task's whole memory limit, so more is for the user to choose.
 DEFAULT_WORKERS = min(4, os.cpu_count() or 1)
@@ -59,6 +60,7 @@ class Labeler:
 
     def evaluate(self, task: Task, patch: str = "") -> Evaluation:
         """Evaluate the task's e0 with a git diff applied to it."""
+        self._evaluator.pool.look_again()
         return self._evaluator.evaluate(task, patch)[0]
 
     def label(
@@ -74,6 +76,7 @@ class Labeler:
         """Evaluate every version of some runs. See `label_runs`."""
         runs = TrajectoryDataset(runs).for_shard(shard)
         task_of = tasks_of(runs, tasks)
+        self._evaluator.pool.look_again()
         versions = {run.id: _versions(run) for run in runs}
         # A task's jobs lie together, so that workspaces are used again.
         jobs = {
@@ -93,7 +96,7 @@ class Labeler:
         found = {name: verdict.evaluation for name, verdict in verdicts.items()}
         _warn_of_unknowns(found)
         labelled = [
-            run.replace(versions=[_labelled(run, version, found) for version in versions[run.id]])
+            run._relabelled([_labelled(run, version, found) for version in versions[run.id]])
             for run in runs
         ]
         _warn_of_solved_tasks(labelled)
@@ -168,7 +171,11 @@ def _labelled(
         return version
     result = found[_job_name(run, version)]
     return dataclasses.replace(
-        version, well_formed=result.well_formed, tests=result.tests, error=result.error
+        version,
+        well_formed=result.well_formed,
+        tests=result.tests,
+        error=result.error,
+        properties=version.properties | {TOUCHES_ORACLE: result.touches_oracle},
     )
 
 

@@ -58,7 +58,7 @@ def apply_patch(workspace: Workspace, patch: str) -> list[Change]:
     try:
         archives = workspace.script(_APPLY, patch.encode(errors="replace") + b"\n\n")
     except WorkspaceError as error:
-        raise WorkspaceError(f"The patch could not be applied: {error}") from error
+        raise type(error)(f"The patch could not be applied: {error}") from error
     before, after = _read_archives(archives)
     changes = (Change(path, before.get(path), after.get(path)) for path in sorted(before | after))
     return [change for change in changes if change.before != change.after]
@@ -77,6 +77,12 @@ def undo(workspace: Workspace, changes: list[Change]) -> None:
         workspace.script(each.format('rm -rf "$path"'), _listed(new))
     if old := [change.path for change in changes if change.before]:
         workspace.script(each.format(f'tar -xmof {STATE}/before.tar "$path"'), _listed(old))
+
+
+def read_files(workspace: Workspace, paths: list[str]) -> dict[str, File]:
+    """Some files of the tree as it is now."""
+    pack = "tar --no-recursion --null -cf - . -T -"
+    return _read_archives(workspace.script(pack, _listed(paths)))[0] if paths else {}
 
 
 def _listed(paths: list[str]) -> bytes:

@@ -1,5 +1,7 @@
 """Program versions for runs that stored none: from recorded diffs, or by running the commands."""
 
+import math
+import shlex
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,16 +12,18 @@ from latentprog._files import PathLike, as_path
 from latentprog.cluster import RayCluster, Shard
 from latentprog.cluster.stage import Stage
 from latentprog.labeling.cache import Cache, key_of
+from latentprog.labeling.divergence import difference
 from latentprog.labeling.environments import EnvironmentChoice
 from latentprog.labeling.labeler import DEFAULT_WORKERS
 from latentprog.labeling.mini import Submitted
-from latentprog.labeling.pool import WorkspacePool
+from latentprog.labeling.pool import WorkspacePool, machine_faults
 from latentprog.labeling.snapshots import Snapshotter
 from latentprog.labeling.tasks import Task, tasks_of
 from latentprog.labeling.workspace import Workspace, WorkspaceError
 from latentprog.trajectories import (
     E0_STEP,
     ProgramVersion,
+    Step,
     ToolCall,
     Trajectory,
     TrajectoryDataset,
@@ -29,6 +33,15 @@ DIVERGED = "replay_diverged_at"
 """The key in a replayed run's metadata that lists the steps that went otherwise than recorded."""
 
 _READ_ONLY_TOOLS = {"finish", "submit", "think", "view"}
+_MARK = "latentprog-shell"
+_PRINT_STATE_AT_EXIT = (
+    "trap "
+    + shlex.quote(
+        rf"""{{ set +x; }} 2> /dev/null; printf '\0{_MARK}\0cd %q\n' "$PWD"; unset OLDPWD; """
+        r"export -p; declare -f; printf '\0'"
+    )
+    + " EXIT"
+)
 
 
 @dataclass(frozen=True)
@@ -62,8 +75,9 @@ def replay_runs(
 ) -> TrajectoryDataset:
     """Get the runs' program versions by running their commands again, in a sandbox.
 
-    A step diverges if a command returns another code than the run recorded, or if it calls a tool
-    that is no shell. `run.metadata["replay_diverged_at"]` lists those steps.
+    A step diverges if a command returns another code than the run recorded, if it fails where the
+    recorded output shows no failure, or if it calls a tool that is no shell.
+    `run.metadata["replay_diverged_at"]` lists those steps.
 
     Args:
         runs: Any versions that they hold are replaced.
@@ -125,48 +139,95 @@ class _ReplayStage(Stage):
         """A run's replay, and whether its commands could be run at all."""
         if run.n_steps and not run.messages:
             raise ValueError(f"Run {run.id!r} holds no messages, so it has no commands to replay.")
-        task, steps = self.task_of[run.id], [step.tool_calls for step in run.steps]
-        key = key_of(self._pool.key(task), steps)
-        if self._stored and (replay := self._stored.get(key)):
-            return replay, True
+        task, steps, shells = self.task_of[run.id], run.steps, _shells(run)
         try:
-            with self._pool.borrow(task) as workspace:
-                replay = _replay(workspace, steps)
+            with machine_faults():
+                record = [(step.tool_calls, step.observations) for step in steps]
+                key = key_of(self._pool.key(task), record, shells)
+                if self._stored and (replay := self._stored.get(key)):
+                    return replay, True
+                replays = []
+                for stays_open in shells:
+                    with self._pool.borrow(task) as workspace:
+                        shell = _Shell(workspace, stays_open)
+                        replays.append(_replay(shell, steps))
+                    if not shell.has_carried_state:
+                        break
         except WorkspaceError as error:
             return Replay([ProgramVersion(E0_STEP, "")], [(0, str(error))] if steps else []), False
+        replay = _likelier(replays[0], replays[-1])
         if self._stored and all(version.patch is not None for version in replay.versions):
             self._stored.put(key, replay)
         return replay, True
 
 
-def _replay(workspace: Workspace, steps: Sequence[Sequence[ToolCall]]) -> Replay:
-    snapshots = Snapshotter(workspace)
+class _Shell:
+    """Runs commands in fresh shells, or as if one shell stayed open for all of them."""
+
+    def __init__(self, workspace: Workspace, stays_open: bool) -> None:
+        self.workspace, self._stays_open = workspace, stays_open
+        self.has_carried_state = False
+        self._state = self._at_start = ""  # a script that restores the folder and the variables
+        if stays_open:
+            self.run("true")
+            self._at_start = self._state
+
+    def run(self, command: str) -> tuple[int, str]:
+        if self._stays_open:
+            restore = self._state if self._state != self._at_start else ""
+            self.has_carried_state |= bool(restore)
+            command = f"eval {shlex.quote(restore)} 2> /dev/null; {_PRINT_STATE_AT_EXIT}; {command}"
+        result = self.workspace.execute({"command": command})
+        output, _, state = result["output"].partition(f"\0{_MARK}\0")
+        if "\0" in state:
+            self._state = state.partition("\0")[0]
+        return result["returncode"], output
+
+
+def _shells(run: Trajectory) -> tuple[bool, ...]:
+    """Whether the run's agent kept one shell open. Both answers, where its format does not say."""
+    agent = f"{run.metadata.get('format')} {run.metadata.get('agent')}"
+    if "generation" in run.metadata or "mini-swe-agent" in agent or "program-probes" in agent:
+        return (False,)
+    return (True,) if "swe-agent" in agent or "openhands" in agent else (True, False)
+
+
+def _replay(shell: _Shell, steps: Sequence[Step]) -> Replay:
+    snapshots = Snapshotter(shell.workspace)
     divergences: dict[int, str] = {}
-    for step, calls in enumerate(steps):
+    for step in steps:
         try:
-            for call in calls:
-                if difference := _run_again(workspace, call):
-                    divergences.setdefault(step, difference)
+            for call in step.tool_calls:
+                if how := _run_again(shell, step, call):
+                    divergences.setdefault(step.index, how)
         except Submitted:
             pass  # The agent did not run the rest of this step's calls either.
-        if calls:
-            snapshots.record(step)
+        if step.tool_calls:
+            snapshots.record(step.index)
     return Replay(snapshots.versions, list(divergences.items()))
 
 
-def _run_again(workspace: Workspace, call: ToolCall) -> str | None:
+def _run_again(shell: _Shell, step: Step, call: ToolCall) -> str | None:
     """Repeat a call, and say how it differed from the record, if it did."""
     if call.command is None:
         mode = call.arguments.get("command") if isinstance(call.arguments, dict) else None
         if call.name in _READ_ONLY_TOOLS or mode == "view":
             return None
         return f"The tool {call.name!r} is no shell, so its call could not be repeated."
-    returned = workspace.execute({"command": call.command})["returncode"]
-    if call.returncode is None:
-        return None
-    # Python reports a signal n as -n, and a shell as 128 + n. -1 stands for a timeout.
-    recorded = 128 - call.returncode if call.returncode < -1 else call.returncode
-    return None if returned == recorded else f"A command returned {returned}, not {recorded}."
+    return difference(step, call, *shell.run(call.command))
+
+
+def _likelier(one: Replay, other: Replay) -> Replay:
+    """The replay that follows the record for longer. Where neither does, what they agree on."""
+    ends = [replay.divergences[0][0] if replay.divergences else math.inf for replay in (one, other)]
+    if ends[0] != ends[1]:
+        return one if ends[0] > ends[1] else other
+    made = [{(version.step, version.patch) for version in r.versions} for r in (one, other)]
+    first = min((step for step, _ in made[0] ^ made[1]), default=None)
+    if first is None or first >= ends[0]:
+        return other
+    how = "The tree depends on whether the agent kept one shell open, which the run does not show."
+    return Replay(other.versions, [(first, how), *other.divergences])
 
 
 def _replayed(run: Trajectory, replay: Replay, trust_diverged: bool) -> Trajectory:

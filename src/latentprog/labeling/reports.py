@@ -2,16 +2,20 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 from xml.etree import ElementTree
 
 from latentprog.trajectories import E0_STEP, ProgramVersion, TestResults
-from latentprog.trajectories.properties import full_correctness
+from latentprog.trajectories.properties import full_correctness, paired
 
 # Go's reporters give these names to a package that did not run. It then stands for its tests.
 _GO_PACKAGE_FAILURES = ("[build failed]", "[setup failed]", "TestMain")
+_GO_TEST = re.compile(r"(Test|Example|Fuzz)[A-Z_]\w*(/\S*)?")
+_FAILED = {"fail", "failed", "failure", "error", "timeout"}
+_NOT_RUN = {"disabled", "notrun", "suppressed", "skip", "skipped", "ignored", "pending", "todo"}
 _SCRIPT = re.compile(r"(^|::)\S+\.[cm]?[jt]sx?$")
 
 
@@ -43,12 +47,9 @@ class JUnitReport:
             root = ElementTree.fromstring(report)
         except (ElementTree.ParseError, LookupError, ValueError):
             return None
-        return results_of(
-            (_name(case, suite), _status(case))
-            for suite in root.iter()
-            for case in suite.findall("testcase")
-            if case.get("name")  # pytest leaves a nameless entry when it is interrupted.
-        )
+        for element in root.iter():
+            element.tag = element.tag.rpartition("}")[2]  # without its namespace
+        return results_of(told_apart(_cases(root)))
 
     def objection(self, e0: TestResults, deciding: Sequence[str]) -> str | None:
         names = e0.passed + e0.failed + e0.skipped
@@ -59,18 +60,63 @@ class JUnitReport:
         return None
 
 
+class Case(NamedTuple):
+    """One test of a report. `place` is its file and suites, or None if its name is unique to it."""
+
+    name: str
+    status: str
+    place: str | None = ""
+
+
+def _cases(root: ElementTree.Element) -> Iterator[Case]:
+    suites = [(root, "")]
+    while suites:
+        suite, place = suites.pop()
+        for case in suite.findall("testcase"):
+            if not case.get("name"):  # pytest leaves a nameless entry when it is interrupted.
+                continue
+            # pytest repeats a test whose teardown fails, and Go's tools one that they run again.
+            is_unique = _is_pytests(case, suite) or _GO_TEST.fullmatch(case.get("name", ""))
+            within = f"{case.get('file', '')} {place}".strip()
+            yield Case(_name(case, suite), _status(case), None if is_unique else within)
+        inner = [child for child in suite if child.tag != "testcase"]
+        suites += [(child, f"{place} {child.get('name', '')}".strip()) for child in inner[::-1]]
+
+
+def told_apart(cases: Iterable[Case]) -> Iterator[tuple[str, str]]:
+    """Each name and status. Tests that share a name get their place, and then a count, after it."""
+    cases = list(cases)
+    names, places = Counter(c.name for c in cases), Counter((c.name, c.place) for c in cases)
+    seen: Counter[tuple[str, str]] = Counter()
+    for name, status, place in cases:
+        if place is None or names[name] == 1:
+            yield name, status
+            continue
+        seen[name, place] += 1
+        count = f"#{seen[name, place]}" if places[name, place] > 1 else ""
+        yield f"{name}[{f'{place} {count}'.strip()}]", status
+
+
 def _status(case: ElementTree.Element) -> str:
     marks = {child.tag for child in case}
-    if marks & {"failure", "error"}:
+    said = {case.get(attribute, "").lower() for attribute in ("status", "result")}
+    said |= {name for name in ("ignored", "disabled", "skipped") if case.get(name) == "true"}
+    if case.find("skipped[@type='todo']") is not None:  # It may fail without failing the run.
+        return "skipped"
+    if marks & {"failure", "error"} or said & _FAILED:
         return "failed"
-    return "skipped" if "skipped" in marks else "passed"
+    return "skipped" if "skipped" in marks or said & _NOT_RUN else "passed"
+
+
+def _is_pytests(case: ElementTree.Element, suite: ElementTree.Element) -> bool:
+    return suite.get("name") == "pytest" or case.get("file", "").endswith(".py")
 
 
 def _name(case: ElementTree.Element, suite: ElementTree.Element) -> str:
     name, group, file = case.get("name", ""), case.get("classname", ""), case.get("file", "")
     if name in _GO_PACKAGE_FAILURES:
         return group or suite.get("name", name)
-    if suite.get("name") != "pytest" and not file.endswith(".py"):
+    if not _is_pytests(case, suite):
         return f"{group}::{name}" if group else name
     if not group:  # A file that was skipped as a whole, or that could not be collected.
         return file or name
@@ -128,6 +174,8 @@ def decided(now: TestResults, e0: TestResults | None, deciding: Sequence[str]) -
     if now.resolved is not None or not deciding:
         return now
     wanted = set(deciding)
+    # A deciding name may be that of a case at e0, whose id has changed since.
+    as_at_e0, _ = paired(now, e0 or TestResults())
 
     def narrowed(step: int, results: TestResults) -> ProgramVersion:
         passed, failed, skipped = (
@@ -136,6 +184,6 @@ def decided(now: TestResults, e0: TestResults | None, deciding: Sequence[str]) -
         )
         return ProgramVersion(step, tests=TestResults(passed, failed, skipped))
 
-    each_passes = wanted <= set[str]().union(*map(selectors_of, now.passed))
-    none_fails = full_correctness(narrowed(0, now), narrowed(E0_STEP, e0 or TestResults()))
+    each_passes = wanted <= set[str]().union(*map(selectors_of, now.passed + as_at_e0.passed))
+    none_fails = full_correctness(narrowed(0, as_at_e0), narrowed(E0_STEP, e0 or TestResults()))
     return dataclasses.replace(now, resolved=each_passes and bool(none_fails))

@@ -4,13 +4,13 @@ import math
 import os
 import shutil
 import sys
-import weakref
 from pathlib import Path
 from typing import Any
 
 from latentprog._files import as_path
 from latentprog.labeling.mini import BubblewrapEnvironment
-from latentprog.labeling.mirror import Mirror, remove
+from latentprog.labeling.mirror import Mirror
+from latentprog.labeling.scratch import Scratch
 from latentprog.labeling.sources import Image
 from latentprog.labeling.supervision import supervise
 from latentprog.labeling.tasks import Limits, Task
@@ -62,8 +62,9 @@ class Sandbox(Workspace, BubblewrapEnvironment):
         self.task = task
         super().__init__(cwd=task.workdir, env=dict(task.env), wrapper_args=[])
         self.config.timeout = int(task.limits.command_seconds)
-        self._remove = weakref.finalize(self, remove, self.working_dir)
-        self.working_dir.chmod(0o700)
+        self.working_dir.rmdir()
+        self._scratch = Scratch()
+        self.working_dir = self._scratch.path
         self._bwrap = shutil.which(self.config.executable) or ""
         if not self._bwrap:
             raise SandboxUnavailableError(f"bubblewrap was not found. {HOW_TO_GET_BUBBLEWRAP}")
@@ -112,13 +113,14 @@ class Sandbox(Workspace, BubblewrapEnvironment):
             arguments += ["--setenv", name, value]
         file_kib = math.ceil(limits.file_bytes / 1024)
         arguments += ["/bin/bash", "-c", INIT, "bash", str(file_kib), RUN_STDIN]
-        return supervise(self._bwrap, arguments, feed(command, stdin), seconds, limits)
+        fed = feed(command, stdin)
+        return supervise(self._bwrap, arguments, fed, seconds, limits, self.working_dir)
 
     def reset(self) -> None:
         self._mirror.restore()
 
     def cleanup(self) -> None:
-        self._remove()
+        self._scratch.remove()
 
     def __del__(self) -> None:
         """The finalizer does this, at a time when the interpreter is still whole."""

@@ -4,11 +4,16 @@ import hashlib
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import lru_cache, partial
 from pathlib import Path, PurePosixPath
 
+from latentprog._arguments import as_tuple
 from latentprog._files import PathLike, as_path
+from latentprog.labeling.scratch import Scratch
 
 CACHES = (
     "__pycache__",
@@ -20,6 +25,9 @@ CACHES = (
     ".coverage",
 )
 """What tools leave behind in a tree. It is no part of the program."""
+
+BUILT = ("node_modules", "*.so", "_version.py")
+"""What a `Folder` keeps even where git ignores it."""
 
 _LEFT_OUT = shutil.ignore_patterns(".git", *CACHES)
 
@@ -68,31 +76,69 @@ class Repository:
 
 @dataclass(frozen=True)
 class Folder:
-    """A folder as it is on disk, without `.git` and caches. It is only ever read."""
+    """A folder as it is on disk, without `.git`, caches and what git ignores. It is only ever read.
+
+    Ignored files often hold secrets, as `.env` does. Those that git tracks all the same are kept,
+    and so are `node_modules`, compiled extensions and `_version.py`, which programs need to run.
+
+    Attributes:
+        include: Patterns for further ignored paths to keep, written as for a task's `test_files`.
+    """
 
     path: PathLike
+    include: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", _existing_folder(self.path))
+        include = as_tuple("include", self.include, str, 'a list of patterns, such as ["data"]')
+        object.__setattr__(self, "include", include)
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for parent, folders, files in os.walk(self.path):
-            left_out = _LEFT_OUT(parent, folders + files)
-            folders[:] = sorted(set(folders) - left_out)
-            for name in sorted({*folders, *files} - left_out):
-                path = Path(parent, name)
-                link = path.readlink() if path.is_symlink() else None
-                content = path.read_bytes() if link is None and path.is_file() else b""
-                entry = (path.relative_to(self.path), path.lstat().st_mode, link, len(content))
-                digest.update(repr(entry).encode() + content)
-        return digest.hexdigest()
+        kept = tuple(self._contents()[0])
+        return _content_digest(Path(self.path), kept, stamp_of(self.path, kept))
+
+    def left_out(self) -> list[str]:
+        """The ignored files and folders that no workspace gets, other than caches."""
+        return self._contents()[1]
 
     def export(self, target: Path) -> None:
-        shutil.copytree(self.path, target, symlinks=True, ignore=_LEFT_OUT, dirs_exist_ok=True)
+        kept, _ = self._contents()
+        for name in kept:
+            original, copy = Path(self.path, name), target / name
+            if original.is_symlink():
+                copy.symlink_to(original.readlink())
+            elif original.is_dir():
+                copy.mkdir()
+            elif original.is_file():
+                shutil.copy2(original, copy)
         # The copy of a read-only folder must be open to edits.
         subprocess.run(["chmod", "-R", "u+w", target], check=True)
-        _commit_all(target)
+        _commit_all(target, unless_ignored=[name for name in BUILT if name not in self.include])
+
+    def _contents(self) -> tuple[list[str], list[str]]:
+        """The paths that are kept, each after its folder, and the topmost ones that are not."""
+        kept, left_out, wanted = [], [], (*BUILT, *self.include)
+        ignored = _ignored_in(Path(self.path))
+        for parent, folders, files in os.walk(self.path):
+            inside = Path(parent).relative_to(self.path)
+            prefix = f"{inside}/" if inside.parts else ""
+            if prefix and ".git" in folders + files:
+                ignored |= {prefix + name for name in _ignored_in(Path(parent))}
+            is_ignored = prefix in ignored
+            names = sorted({*folders, *files} - _LEFT_OUT(parent, folders + files))
+            entered = []
+            for name in names:
+                path = prefix + name
+                if is_ignored or not ignored.isdisjoint((path, f"{path}/")):
+                    leads_on = any(p.strip("./").startswith(f"{path}/") for p in self.include)
+                    if not (leads_on or matches(path, wanted)):
+                        left_out.append(path)
+                        continue
+                    ignored.add(f"{path}/")
+                kept.append(path)
+                entered.append(name)
+            folders[:] = sorted(set(folders).intersection(entered))
+        return kept, left_out
 
 
 @dataclass(frozen=True)
@@ -123,7 +169,7 @@ class Image:
     """A container image that holds the tree at the task's `workdir`.
 
     Attributes:
-        name: As `docker pull` takes it. Results are cached by this name.
+        name: As `docker pull` takes it.
         setup: A command that turns the image's tree into e0, such as a checkout.
     """
 
@@ -144,6 +190,51 @@ def check_relative(name: str) -> None:
         raise ValueError(f"{name!r} must be a relative path inside the task's tree.")
 
 
+def matches(path: str, patterns: Iterable[str]) -> bool:
+    """Whether a pattern names a path or one of its folders: without a slash, at any depth."""
+    file = PurePosixPath(path)
+    from_top = [str(file), *map(str, file.parents[:-1])]
+    return any(
+        fnmatchcase(candidate, pattern.removeprefix("./").strip("/"))
+        for pattern in patterns
+        for candidate in (from_top if "/" in pattern else file.parts)
+    )
+
+
+def stamp_of(folder: PathLike, names: Iterable[str]) -> str:
+    """A digest that changes whenever one of these files is written, and that reads none."""
+    statuses = (os.lstat(f"{folder}/{name}") for name in names)
+    stamps = [(status.st_ino, status.st_size, status.st_ctime_ns) for status in statuses]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()
+
+
+@lru_cache(maxsize=16)
+def _content_digest(folder: Path, names: tuple[str, ...], stamp: str) -> str:
+    digest = hashlib.sha256()
+    for name in names:
+        path = folder / name
+        link = path.readlink() if path.is_symlink() else None
+        content = path.read_bytes() if link is None and path.is_file() else b""
+        digest.update(
+            repr((Path(name), path.lstat().st_mode, link, len(content))).encode() + content
+        )
+    return digest.hexdigest()
+
+
+def _ignored_in(folder: Path) -> set[str]:
+    """The untracked paths that git ignores. A folder that holds nothing else ends with a slash."""
+    git = partial(_git, folder, "-c", "core.fsmonitor=false", as_user=True)
+    listing = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    if (folder / ".git").exists():
+        return set(git(*listing).split("\0")) - {""}
+    with suppress(ValueError):  # It lies in no repository.
+        if git("ls-files", "--cached"):
+            return set(git(*listing).split("\0")) - {""}
+    empty = Scratch()
+    _git(empty.path, "init", "--bare", "--template=")
+    return set(git(f"--git-dir={empty.path}", "--work-tree=.", *listing).split("\0")) - {""}
+
+
 def _existing_folder(path: PathLike) -> Path:
     folder = as_path(path).resolve()
     if not folder.is_dir():
@@ -151,13 +242,19 @@ def _existing_folder(path: PathLike) -> Path:
     return folder
 
 
-def _commit_all(folder: Path) -> None:
-    """Make the tree a repository, since agents use `git diff` and `git checkout` on their edits."""
+def _commit_all(folder: Path, unless_ignored: Sequence[str] = ()) -> None:
+    """Make the tree a repository, since agents use `git diff` and `git checkout` on their edits.
+
+    Edits are seen only in tracked files, so it tracks even what .gitignore matches.
+    """
     _git(folder, "init", "--template=", "--initial-branch=main")
     (folder / ".git/info").mkdir()
     (folder / ".git/info/exclude").write_text("\n".join(CACHES))
     # With this threshold git writes one pack rather than a file for each object.
-    _git(folder, "-c", "core.bigFileThreshold=1", "-c", "pack.compression=1", "add", "--all")
+    add = ("-c", "core.bigFileThreshold=1", "-c", "pack.compression=1", "add", "--all")
+    _git(folder, *add)
+    spared = [f":(exclude,glob)**/{name}{end}" for name in unless_ignored for end in ("", "/**")]
+    _git(folder, *add, "--force", "--", ".", *spared)
     _git(folder, "-c", "gc.auto=0", "commit", "--allow-empty", "--quiet", "--message=Start")
 
 
@@ -170,8 +267,8 @@ def _git(folder: Path, *arguments: str, as_user: bool = False) -> str:
         env=env if as_user else env | _ANONYMOUS_GIT,
         capture_output=True,
         text=True,
-        errors="replace",
+        errors="surrogateescape",
     )
     if done.returncode:
         raise ValueError(f"`git {' '.join(arguments)}` failed in {folder}: {done.stderr.strip()}")
-    return done.stdout.strip()
+    return done.stdout.removesuffix("\n")

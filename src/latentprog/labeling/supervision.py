@@ -12,17 +12,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from latentprog.labeling.tasks import Limits
-from latentprog.labeling.workspace import Outcome, WorkspaceError
+from latentprog.labeling.workspace import MachineError, Outcome, WorkspaceError
 
 POLL_SECONDS = 0.05
 # A longer gap between polls means that we were suspended, which is not the command's time.
 LONGEST_GAP_SECONDS = 1.0
+LEAST_FREE_BYTES = 2**18
 
 
 def supervise(
-    bwrap: str, arguments: Sequence[str], stdin: bytes, seconds: float, limits: Limits
+    bwrap: str, arguments: Sequence[str], stdin: bytes, seconds: float, limits: Limits, disk: Path
 ) -> Outcome:
-    """Run bubblewrap, whose command must be process 1 of its own namespace."""
+    """Run bubblewrap, whose command is process 1 of its own namespace, and writes to `disk`."""
     read_end, write_end = os.pipe()
     with (
         open(read_end, "rb") as status,  # noqa: PTH123
@@ -43,12 +44,13 @@ def supervise(
             our_end.close()
             init = json.loads(status.readline() or "{}").get("child-pid")
             try:
-                output, limit = _watch(process, init, seconds, limits)
+                output, limit = _watch(process, init, seconds, limits, disk)
             finally:
                 # The kernel ends a namespace's other processes before it reports process 1's end.
                 if init and process.poll() is None:
                     with suppress(ProcessLookupError):
                         os.kill(init, signal.SIGKILL)
+        _check_room(disk)
         if limit:
             return Outcome(output, -1, limit)
         if b"exit-code" not in status.read():
@@ -57,7 +59,7 @@ def supervise(
 
 
 def _watch(
-    process: subprocess.Popen[bytes], init: int, seconds: float, limits: Limits
+    process: subprocess.Popen[bytes], init: int, seconds: float, limits: Limits, disk: Path
 ) -> tuple[bytes, str | None]:
     """Collect output until bubblewrap ends, or until a limit is passed, which is then named."""
     assert process.stdout
@@ -76,6 +78,7 @@ def _watch(
                 return bytes(output[: limits.output_bytes]), "output"
         gap = time.monotonic() - checked
         if gap >= POLL_SECONDS:
+            _check_room(disk)
             checked += gap
             elapsed += min(gap, LONGEST_GAP_SECONDS)
             if limit := "time" if elapsed > seconds else _passed_limit(init, limits):
@@ -88,15 +91,34 @@ def _passed_limit(init: int, limits: Limits) -> str | None:
     A limit on address space would bind each process alone, and stop Node, Go and Java at start.
     """
     root = Path(f"/proc/{init}/root/proc")
-    pages = processes = 0
+    processes = []
     with suppress(OSError):
         if root.samefile("/proc"):  # bubblewrap has not yet changed its root.
             return None
-        for process in root.iterdir():
-            if process.name.isdecimal():
-                processes += 1
-                with suppress(OSError):
-                    pages += int((process / "statm").read_bytes().split()[1])
-    if processes > limits.processes:
+        processes = [process for process in root.iterdir() if process.name.isdecimal()]
+    if len(processes) > limits.processes:
         return "process"
-    return "memory" if pages * os.sysconf("SC_PAGE_SIZE") > limits.memory_bytes else None
+    # The first sum is quick, but counts a shared page once for each process that maps it.
+    for measure in (_resident_bytes, _proportional_bytes):
+        if sum(map(measure, processes)) <= limits.memory_bytes:
+            return None
+    return "memory"
+
+
+def _resident_bytes(process: Path) -> int:
+    with suppress(OSError, IndexError):  # It has just ended.
+        return int((process / "statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return 0
+
+
+def _proportional_bytes(process: Path) -> int:
+    with suppress(OSError, IndexError):
+        return 1024 * int((process / "smaps_rollup").read_bytes().partition(b"Pss:")[2].split()[0])
+    return _resident_bytes(process)
+
+
+def _check_room(disk: Path) -> None:
+    """What a command does on a full disk says nothing about it, whoever filled the disk."""
+    room = os.statvfs(disk)
+    if room.f_bavail * room.f_frsize < LEAST_FREE_BYTES or (room.f_files and not room.f_favail):
+        raise MachineError(f"The disk of {disk.parent} is full. Make room, or set TMPDIR.")

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
 
 from latentprog._arguments import as_tuple, check_number, check_type
 from latentprog._files import PathLike
 from latentprog.labeling.reports import JUnitReport, Report
-from latentprog.labeling.sources import Source, check_relative
+from latentprog.labeling.sources import Source, check_relative, matches
 from latentprog.trajectories import Trajectory
 
 USUAL_TEST_FILES = (
     "tests",
     "/test",  # Only at the top: django/test is a library.
     "__tests__",
+    "__snapshots__",
+    "__mocks__",
+    "testdata",
+    "test_data",
     "conftest.py",
     "test_*.py",
     "*_test.py",
@@ -66,8 +68,8 @@ class Task:
         deciding_tests: The tests that must pass, by full name, file, folder or class. With none,
             every test must pass.
         test_files: Patterns for the paths that are put back as they were at e0 before the tests
-            run. A pattern without a slash matches a name at any depth. The files that
-            `deciding_tests` name are always put back.
+            run. A pattern without a slash matches a name at any depth. By default they are worked
+            out from the tests that run at e0. The runner and its settings are always protected.
         hidden_files: Text by path, written just before the tests run. The agent never sees it.
         build_command: If given, a version is well-formed when this command succeeds. Otherwise
             the files that changed are parsed.
@@ -117,14 +119,9 @@ class Task:
             raise ValueError(f"workdir must be a path such as '/testbed', not {self.workdir!r}.")
 
     def is_test_file(self, path: str) -> bool:
-        """Whether an edit to this path is undone before the tests run."""
-        file = PurePosixPath(path)
-        from_top = [str(file), *map(str, file.parents[:-1])]
-        return any(name.partition("::")[0] == path for name in self.deciding_tests) or any(
-            fnmatchcase(candidate, pattern.removeprefix("./").strip("/"))
-            for pattern in self.test_files
-            for candidate in (from_top if "/" in pattern else file.parts)
-        )
+        """Whether `test_files` or `deciding_tests` names this path."""
+        deciding = (name.partition("::")[0] for name in self.deciding_tests)
+        return path in deciding or matches(path, self.test_files)
 
     def __repr__(self) -> str:
         return f"Task({self.id!r}, {self.source!r})"

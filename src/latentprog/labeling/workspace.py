@@ -1,6 +1,7 @@
 """A task's tree inside a sandbox, whichever kind of sandbox that is."""
 
 import io
+import os
 import tarfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -31,6 +32,10 @@ class SandboxUnavailableError(RuntimeError):
 
 class WorkspaceError(RuntimeError):
     """A sandbox or one of our own scripts failed, which says nothing about the program."""
+
+
+class MachineError(WorkspaceError):
+    """The machine ran out of something, such as disk space."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,12 @@ class Workspace(ABC):
                 member.size = len(content)
                 tar.addfile(member, io.BytesIO(content))
         self.script("tar -xmof -", archive.getvalue())
+
+    def search(self, pattern: str) -> list[str]:
+        """The text files of the tree that hold a match of an extended regular expression."""
+        grep = "grep -rlIZEf - --exclude-dir=.git --exclude-dir=node_modules . || true"
+        found = self.script(grep, os.fsencode(pattern))
+        return [os.fsdecode(path).removeprefix("./") for path in found.split(b"\0")[:-1]]
 
     def script(self, script: str, stdin: bytes = b"") -> bytes:
         """Run one of our own scripts in the work tree, and return its standard output."""

@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote, unquote
@@ -84,20 +83,8 @@ def run_ids_in(folder: Path) -> list[str]:
 def write_run(path: Path, info: RunInfo, tensors: Mapping[str, torch.Tensor]) -> None:
     header = Header(info=info, checksums={name: _checksum(t) for name, t in tensors.items()})
     encoded = save(dict(tensors), RUN_FORMAT.tag | {"run": header.model_dump_json()})
-    try:
-        with atomic_path(path) as partial:
-            partial.write_bytes(encoded)
-    except OSError as error:
-        cause = f"{error.strerror}. The runs already stored are intact"
-        raise OSError(error.errno, cause, str(path)) from error
-
-
-def remove_abandoned_writes(folder: Path) -> None:
-    """Delete the half-written files of killed processes. No write takes an hour."""
-    for path in folder.glob(".*.partial"):
-        with suppress(FileNotFoundError):
-            if time.time() - path.stat().st_mtime > 3600:
-                path.unlink()
+    with atomic_path(path) as partial:
+        partial.write_bytes(encoded)
 
 
 def read_run(path: Path, names: Iterable[str] = ()) -> tuple[Header, dict[str, torch.Tensor]]:

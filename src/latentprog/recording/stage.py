@@ -24,7 +24,7 @@ from latentprog.recording.forward import ChunkSize, Forward
 from latentprog.recording.handle import ModelHandle
 from latentprog.recording.planning import Plan, Planner, RowRule
 from latentprog.recording.prefixes import read_contexts
-from latentprog.recording.run_files import DamagedFileError, RunInfo, remove_abandoned_writes
+from latentprog.recording.run_files import DamagedFileError, RunInfo
 from latentprog.recording.settings import SETTINGS_FILE, StoreSettings
 from latentprog.recording.store import ActivationStore
 from latentprog.trajectories import Trajectory, TrajectoryDataset
@@ -99,7 +99,6 @@ class RecordingStage(Stage):
                 if too_long == "skip":
                     store.skip(info)
             _state_needs(store, list(plans.values()), progress)
-            remove_abandoned_writes(store.path / "rows")
             tasks: dict[str, list[Plan]] = {}
             for run_id, plan in plans.items():
                 tasks.setdefault(task_of[run_id], []).append(plan)

@@ -1,5 +1,7 @@
 """The four program properties, and how a version's labels spread over steps."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Literal
@@ -34,7 +36,8 @@ def partial_correctness(version: ProgramVersion, e0: ProgramVersion) -> bool | N
     """Fewer tests fail than at e0."""
     if version.tests is None or e0.tests is None:
         return None
-    return len(_failing(version.tests, e0.tests)) < len(_failing_at_e0(version.tests, e0.tests))
+    now, _ = paired(version.tests, e0.tests)
+    return len(_failing(now, e0.tests)) < len(_failing_at_e0(now, e0.tests))
 
 
 def regression(version: ProgramVersion, e0: ProgramVersion) -> bool | None:
@@ -42,7 +45,10 @@ def regression(version: ProgramVersion, e0: ProgramVersion) -> bool | None:
     if version.tests is None or e0.tests is None:
         return None
     passed_at_e0 = set(e0.tests.passed).difference(e0.tests.failed)
-    return not passed_at_e0.isdisjoint(_failing(version.tests, e0.tests))
+    if not passed_at_e0.isdisjoint(_failing(version.tests, e0.tests)):
+        return True
+    # Among renamed tests, the one that fails now need not be the one that failed then.
+    return None if paired(version.tests, e0.tests)[1] else False
 
 
 PROPERTIES: dict[str, Property] = {
@@ -50,6 +56,11 @@ PROPERTIES: dict[str, Property] = {
     for function in (well_formedness, full_correctness, partial_correctness, regression)
 }
 """The four built-in properties by name, each a function of a version and e0."""
+
+TOUCHES_ORACLE = "touches_oracle"
+"""Whether a version edits what judges it. `label_runs` keeps it among the version's properties."""
+
+BUILT_IN = (*PROPERTIES, TOUCHES_ORACLE)
 
 
 def count_failing(version: ProgramVersion | None, e0: ProgramVersion | None) -> int | None:
@@ -61,11 +72,57 @@ def count_failing(version: ProgramVersion | None, e0: ProgramVersion | None) -> 
 
 def _failing(now: TestResults, e0: TestResults) -> set[str]:
     """The tests that fail, error or vanish, or that ran at e0 and are now skipped."""
+    now, _ = paired(now, e0)
     expected = _failing_at_e0(now, e0).union(e0.passed, set(e0.skipped).difference(now.skipped))
     vanished = expected.difference(now.passed, now.failed)
     # A file that can no longer be collected is counted through the tests that went with it.
     counted = {holder for name in vanished for holder in _holders(name)}
     return vanished.union(name for name in now.failed if name not in counted or name in expected)
+
+
+def paired(now: TestResults, e0: TestResults) -> tuple[TestResults, bool]:
+    """Give the cases whose ids have changed their names at e0, with as few changes as can be.
+
+    A parametrised test's id may hold the program's own values, or random ones. The second result
+    tells whether another pairing would show a regression.
+    """
+    if (now.passed, now.failed, now.skipped) == (e0.passed, e0.failed, e0.skipped):
+        return now, False
+    outcomes = [_outcomes(results) for results in (e0, now)]
+    if not outcomes[0].keys() - outcomes[1].keys():
+        return now, False
+    families: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, own in enumerate(outcomes):
+        for name in sorted(own.keys() - outcomes[1 - side].keys()):
+            families[_family(name)][side].append(name)
+    old_names: dict[str, str] = {}
+    (was, is_now), is_open = outcomes, False
+    for gone, new in families.values():
+        some_fail = len(new) < len(gone) or any(is_now[name] == "failed" for name in new)
+        is_open |= bool(new) and some_fail and any(was[name] == "passed" for name in gone)
+        for outcome in ("passed", "failed", "skipped", None):  # like with like, and then the rest
+            olds = [name for name in gone if outcome in (was[name], None)]
+            pairs = dict(zip((n for n in new if outcome in (is_now[n], None)), olds, strict=False))
+            old_names |= pairs
+            taken = set(pairs.values())
+            gone, new = [n for n in gone if n not in taken], [n for n in new if n not in pairs]
+    passed, failed, skipped = (
+        tuple(old_names.get(name, name) for name in names)
+        for names in (now.passed, now.failed, now.skipped)
+    )
+    return TestResults(passed, failed, skipped, now.resolved), is_open
+
+
+def _outcomes(results: TestResults) -> dict[str, str]:
+    kinds = ("skipped", "passed", "failed")
+    return {name: kind for kind in kinds for name in getattr(results, kind)}
+
+
+def _family(name: str) -> str:
+    """A test's name without its parameters: pytest's brackets, Go's subtest, numbers in a title."""
+    path, separator, test = name.partition("[")[0].rpartition("::")
+    test = re.sub(r"^(Test\w*)/.*", r"\1/", test)
+    return path + separator + (re.sub(r"-?\b\d[\d.]*", "0", test) if " " in test else test)
 
 
 def _failing_at_e0(now: TestResults, e0: TestResults) -> set[str]:

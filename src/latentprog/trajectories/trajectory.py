@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,14 @@ from numpy.typing import ArrayLike
 
 from latentprog._arguments import as_tuple, check_type
 from latentprog.trajectories.messages import Message, Step, steps_of
-from latentprog.trajectories.properties import PROPERTIES, Property, Timing, propagate
+from latentprog.trajectories.properties import (
+    BUILT_IN,
+    PROPERTIES,
+    TOUCHES_ORACLE,
+    Property,
+    Timing,
+    propagate,
+)
 from latentprog.trajectories.tokens import RecordedTokens
 from latentprog.trajectories.versions import E0_STEP, ProgramVersion
 
@@ -93,6 +101,7 @@ class Trajectory:
             name: self._checked_labels(name, values) for name, values in (labels or {}).items()
         }
         self._states = propagate(versions, self.n_steps)
+        self._functions: dict[str, Property] = {}
         self._contents: Contents | Callable[[], Contents] = Contents(
             messages, tuple(tools), tokens, tuple(versions)
         )
@@ -147,11 +156,11 @@ class Trajectory:
 
     @property
     def properties(self) -> tuple[str, ...]:
-        """The names that this run has labels for."""
+        """The names that this run has labels for, other than "touches_oracle"."""
         known = {
             name: states
             for name, states in self._states.items()
-            if name not in PROPERTIES or not np.isnan(states).all()
+            if name != TOUCHES_ORACLE and (name not in PROPERTIES or not np.isnan(states).all())
         }
         return tuple(known | self.step_labels)
 
@@ -169,7 +178,7 @@ class Trajectory:
         if name in self._states:
             states = self._states[name]
             return (states[:-1] if timing == "next_step" else states[1:]).copy()
-        if name in PROPERTIES:
+        if name in BUILT_IN:
             return np.full(self.n_steps, np.nan)
         raise KeyError(f"Run {self.id!r} has no property {name!r}. It has: {self.properties}.")
 
@@ -193,6 +202,7 @@ class Trajectory:
         add = partial(_add_property, name, [None if np.isnan(v) else bool(v) for v in values])
         others = {key: labels for key, labels in self.step_labels.items() if key != name}
         run = self.replace(versions=add(self.contents).versions, labels=others)
+        run._functions = self._functions | {name: function}
         return self._as_stored(run, add)
 
     def with_task_id(self, task_id: str | None) -> Self:
@@ -215,7 +225,7 @@ class Trajectory:
             "metadata": self.metadata,
         }
         run = type(self)(**{**arguments, **changes})
-        run.source = self.source
+        run.source, run._functions = self.source, self._functions
         changed = {name: getattr(run, name) for name in bulky if name in changes}
         if "messages" in changed:
             return run
@@ -225,6 +235,33 @@ class Trajectory:
         """A copy that holds only ids and labels, and calls `read` for its contents."""
         run = copy.copy(self)
         run._contents = read
+        return run
+
+    def _relabelled(self, versions: Sequence[ProgramVersion]) -> Self:
+        """This run with new results, and with no property of the user's left over from the old."""
+        old, run = self.versions, self.replace(versions=versions)
+        results = [{v.step: (v.well_formed, v.tests) for v in each} for each in (old, versions)]
+        changed = {step for step, was in results[0].items() if was != results[1].get(step)}
+        stale = {step for step in changed if results[0][step] != (None, None)}
+        stale = set(results[0]) if E0_STEP in stale else stale
+        own = dict.fromkeys(name for v in old for name in v.properties if name != TOUCHES_ORACLE)
+        for name in own if changed else ():
+            function = self._functions.get(name)
+            # A function may have changed its meaning, as a lambda in a loop does.
+            if (
+                function
+                and name not in self.step_labels
+                and self.with_property(name, function).versions == old
+            ):
+                run = run.with_property(name, function)
+            elif stale:
+                warnings.warn(
+                    f"The property {name!r} is now unknown where the results that it came from "
+                    "have changed. Call `with_property` again.",
+                    stacklevel=5,
+                )
+                values = [None if v.step in stale else v.properties.get(name) for v in versions]
+                run = run.replace(versions=_add_property(name, values, run.contents).versions)
         return run
 
     def _in_memory(self) -> Self:
@@ -240,7 +277,7 @@ class Trajectory:
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process cannot count on this one's files.
-        return self.__dict__ | {"_contents": self.contents}
+        return self.__dict__ | {"_contents": self.contents, "_functions": {}}
 
     def __copy__(self) -> Self:
         run = object.__new__(type(self))
