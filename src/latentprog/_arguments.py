@@ -1,6 +1,7 @@
 """Refusing an argument of the wrong kind at the call, where the message can name it."""
 
 import os
+import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
@@ -47,3 +48,12 @@ def _described(value: object) -> str:
     if isinstance(value, str | os.PathLike | Real | None):
         return reprlib.repr(value)
     return f"of type {type(value).__name__}"
+
+
+def check_id(kind: str, id: str | None) -> None:
+    """Refuse an id that no file name or table can hold."""
+    if id and not id.isascii() and re.search("[\ud800-\udfff]", id):
+        raise ValueError(
+            f"The {kind} id {id!a} holds a lone surrogate, as text does that was cut inside an "
+            "emoji or read from a file name that is not UTF-8. Rename the file, or give another id."
+        )

@@ -79,7 +79,7 @@ def _remove_abandoned_writes(folder: Path) -> None:
     for path in folder.glob(".*.partial"):
         with suppress(OSError):
             age = time.time() - path.stat().st_mtime
-            is_ours = re.fullmatch(r"\.[0-9a-f-]{27,}\.partial", path.name)
+            is_ours = re.fullmatch(r"\.[0-9a-f-]+\.partial", path.name)
             if is_ours and (is_orphaned(path.name) or age > LONGEST_WRITE_SECONDS):
                 path.unlink()
     _next_sweep[folder] = started + 100 * (time.monotonic() - started)

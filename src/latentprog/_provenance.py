@@ -1,11 +1,13 @@
 """Whether stored work came from the same model, and the same settings, as the work at hand."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 # A model may move to another folder, so where both sides know the digest, it outranks the name.
 DIGEST_OF = {"model": "model_fingerprint", "tokenizer": "vocabulary_hash"}
+_FINGERPRINT = re.compile("([0-9a-f]{16})(-[0-9a-f]{16})?")
 
 Identity = tuple[str | None, str | None]
 """A name and a digest. Either may be unknown."""
@@ -13,10 +15,15 @@ Identity = tuple[str | None, str | None]
 
 def is_same_model(first: Identity, second: Identity) -> bool:
     """Weights decide, and names only where weights cannot. What is unknown refutes nothing."""
-    for ours, theirs in zip(reversed(first), reversed(second), strict=True):
-        if ours and theirs:
-            return ours == theirs
-    return True
+    (name, digest), (other_name, other_digest) = first, second
+    if digest and other_digest:
+        ours, theirs = (_FINGERPRINT.fullmatch(each) for each in (digest, other_digest))
+        if not (ours and theirs):
+            return digest == other_digest
+        # The second part knows more, but a fingerprint that release 0.2 stored has only the first.
+        part = 2 if ours[2] and theirs[2] else 1
+        return ours[part] == theirs[part]
+    return not (name and other_name) or name == other_name
 
 
 def check_resumable(

@@ -138,3 +138,20 @@ def test_a_served_model_can_rewrite(server, tmp_path):
     assert model.config.model_dump() == before
     with pytest.raises(ValueError, match="answers with tool calls"):
         generate_runs(server.model(), TASKS, tmp_path, **options)
+
+
+def test_a_resume_follows_all_that_is_sent_but_not_how_it_travels(server, tmp_path):
+    server.script = [[SUBMIT]]
+
+    def generate(**arguments):
+        model = server.model()
+        model.config.model_kwargs |= arguments
+        return generate_runs(model, TASKS[:1], tmp_path, progress=False)
+
+    thinking = {"chat_template_kwargs": {"enable_thinking": True}}
+    generate(extra_body=thinking)
+    generate(extra_body=thinking, api_key="another", timeout=5, extra_headers={"a": "b"})
+    for change in ({}, {"extra_body": {"min_p": 0.1}}, {"extra_body": thinking, "stop": ["x"]}):
+        with pytest.raises(ValueError, match="other settings: requests"):
+            generate(**change)
+    assert len(server.requests) == 1

@@ -61,7 +61,7 @@ def test_resumes_after_an_interruption(corpus, tmp_path):
     resumed = embed(interrupted, corpus, folder)
     tokens = count_tokens(model)
     assert torch.equal(embed(interrupted, corpus, folder).activations, resumed.activations)
-    assert not tokens
+    assert tokens == [8]  # those of its origin
     assert torch.equal(Embeddings.load(folder).activations, resumed.activations)
     assert_close(resumed.activations, embed(recorder(), corpus).activations)
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import latentprog as lp
 from latentprog.recording import ResidualStream
@@ -241,3 +242,73 @@ def test_an_edit_acts_only_inside_its_block_and_can_be_used_again():
 def test_what_is_no_direction_is_refused_by_its_type(direction):
     with pytest.raises(TypeError, match=f"fitted probe or an array.*{type(direction).__name__}"):
         lp.steer(tiny_model(), direction, 1.0, layer=1)
+
+
+def effects(model, edit, rows, side, **options):
+    """What an edit does to the logits of each row's own tokens, when the rows are padded."""
+    width = max(map(len, rows))
+    spans = [slice(width - len(r), None) if side == "left" else slice(len(r)) for r in rows]
+    ids, mask = torch.zeros(2, len(rows), width, dtype=torch.long)
+    for number, (row, span) in enumerate(zip(rows, spans, strict=True)):
+        ids[number, span], mask[number, span] = row, 1
+    with edit, torch.no_grad():
+        logits = model(input_ids=ids, attention_mask=mask, **options).logits
+    return [own[span] for own, span in zip(logits, spans, strict=True)]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_padded_row_is_edited_as_it_is_alone(side):
+    model, rng = tiny_model(), np.random.default_rng(0)
+    for seed in range(8):
+        rows = [random_ids(int(length), seed) for length in rng.integers(4, 12, 3)]
+        donor = rng.normal(size=(3, WIDTH))
+        for edit in (
+            lp.steer(model, DIRECTIONS[0], 1.0, layer=2, positions=-int(rng.integers(1, 5))),
+            lp.ablate(model, DIRECTIONS, layer=2, positions=slice(-3, None)),
+            lp.patch(model, donor, layer=2),
+            lp.patch(model, donor, layer=2, positions=[-1, -4, -2]),
+        ):
+            for row, together in zip(rows, effects(model, edit, rows, side), strict=True):
+                assert_close(together, effects(model, edit, [row], side)[0], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("side", "positions"),
+    [("left", 0), ("left", -5), ("left", slice(3)), ("right", [4, 5]), ("right", slice(4, None))],
+)
+def test_an_edit_that_a_row_would_miss_is_refused(side, positions):
+    model = tiny_model()
+    edit = lp.steer(model, DIRECTIONS[0], 1.0, layer=2, positions=positions)
+    with pytest.raises(ValueError, match="fall on padding in row 1"):
+        effects(model, edit, [IDS, IDS[:3]], side)
+    if side == "left":
+        with pytest.raises(ValueError, match="fall on padding"), edit:
+            model.generate(**padded_batch(), cache_implementation="static", **GREEDY)
+    edit = lp.patch(model, DIRECTIONS[:2], layer=2, positions=[0, 8])
+    with pytest.raises(ValueError, match="fall on padding"):
+        effects(model, edit, [IDS, IDS[:3]], side)
+
+
+@pytest.mark.parametrize("positions", ["generated", slice(9, None), list(range(9, 14))])
+def test_mamba_is_steered_at_its_generated_tokens(positions):
+    torch.manual_seed(0)
+    shape = {"num_heads": 8, "head_dim": 8, "state_size": 8, "n_groups": 1, "chunk_size": 16}
+    config = transformers.Mamba2Config(
+        vocab_size=400, hidden_size=WIDTH, num_hidden_layers=4, **shape
+    )
+    model, vector = (
+        transformers.Mamba2ForCausalLM(config).eval(),
+        torch.tensor(DIRECTIONS[0]).float(),
+    )
+
+    def logits():
+        options = {"output_logits": True, "return_dict_in_generate": True}
+        return torch.cat(model.generate(IDS[None], **GREEDY, **options).logits)
+
+    with lp.steer(model, vector, 2.0, layer=2, positions=positions):
+        steered = [logits(), logits()]
+    model.backbone.layers[1].register_forward_hook(
+        lambda _, __, out: out + 2 * vector * (out.shape[1] == 1)
+    )
+    for each in steered:
+        assert_close(each, logits())

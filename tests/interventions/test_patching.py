@@ -105,7 +105,7 @@ def test_an_interrupted_experiment_resumes_to_the_same_result(planted, tmp_path)
     whole, counts = run(planted, rank=1), count_tokens(model)
 
     def interrupt(*_):
-        if len(counts) == 10:
+        if len(counts) == 2 + 10:  # Two passes examine the model.
             raise KeyboardInterrupt
 
     model.lm_head.register_forward_hook(interrupt)
@@ -113,7 +113,7 @@ def test_an_interrupted_experiment_resumes_to_the_same_result(planted, tmp_path)
         run(planted, out=tmp_path, rank=1)
     assert "2 of 10 tasks" in repr(PatchingResult.load(tmp_path))
     assert run(planted, out=tmp_path, rank=1).observations.equals(whole.observations)
-    assert len(counts) == 10 + 32
+    assert len(counts) == 2 + 10 + 2 + 32
     with pytest.raises(ValueError, match="another experiment: subspace is"):
         run(planted, out=tmp_path, subspace=CAUSAL)
 

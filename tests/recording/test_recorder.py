@@ -110,7 +110,7 @@ def test_a_run_whose_history_stands_takes_one_pass(tmp_path):
     model = tiny_model()
     counts = count_tokens(model)
     store = record([tiny_run(n_steps=8)], tmp_path, model)
-    assert counts == [1, store.positions("run")[-1] + 1]  # after one token, to learn the dtype
+    assert counts == [8, store.positions("run")[-1] + 1]  # after the tokens of its origin
 
 
 def test_sampled_ids_come_first(tmp_path):

@@ -151,3 +151,58 @@ def test_a_template_that_fails_or_drops_something_is_an_error(old, new, message)
     assert len(turns(run)) == 2
     with pytest.raises(ValueError, match=message):
         turns(run, TEMPLATE.replace(old, new))
+
+
+LAST_USER = """{% set ns = namespace(last=0) %}\
+{% for m in messages if true %}{% if m.role == 'user' %}{% set ns.last = loop.index %}{% endif %}\
+{% endfor %}"""
+LONG_TEMPLATES = {
+    "plain": (TEMPLATE, True),
+    "forgets at once": ("{% set forget = true %}" + TEMPLATE, True),
+    "forgets when a user speaks": (
+        LAST_USER + TEMPLATE.replace("not forget or loop.last", "loop.index > ns.last"),
+        True,
+    ),
+    "numbers its turns": (
+        TEMPLATE.replace("{{ m.role }}", "{{ m.role }}{{ loop.index if m.role == 'tool' }}"),
+        False,
+    ),
+    "forgets far back": (TEMPLATE.replace("not forget or loop.last", "loop.revindex < 30"), False),
+    "counts at the top": ("{{ messages | length // 90 }}" + TEMPLATE, False),
+}
+
+
+def long_run(n_steps, rng):
+    messages = [Message("user", "Go")]
+    for step in range(n_steps):
+        reasoning = f"why {step}" if rng.random() < 0.7 else None
+        messages.append(Message("assistant", f"do {step}", reasoning))
+        messages.append(Message("user" if rng.random() < 0.1 else "tool", f"got {step}"))
+    return Trajectory("run", messages=messages)
+
+
+@pytest.mark.parametrize(("template", "is_local"), LONG_TEMPLATES.values(), ids=LONG_TEMPLATES)
+def test_a_long_run_is_rendered_exactly_and_in_linear_time(template, is_local):
+    def rendered(n_steps):
+        contents = long_run(n_steps, random.Random(n_steps)).contents
+        rendering = TemplateRendering(Codec(tiny_tokenizer(template)), contents, None, {})
+        lengths, render = [], rendering._render
+        rendering._render = lambda chat, **k: (lengths.append(len(chat)), render(chat, **k))[1]
+        return rendering, list(rendering._texts()), sum(lengths)
+
+    rendering, texts, work = rendered(150)
+    assert texts == [rendering._turn(rendering.chat[:i], n) for n, i in enumerate(rendering.steps)]
+    if is_local:
+        assert rendered(1500)[2] < 12 * work
+
+
+@pytest.mark.parametrize("make", [tiny_tokenizer, metaspace_tokenizer])
+def test_the_tokens_before_a_limit_are_those_of_the_whole_text(make):
+    tokenizer, rng = make(), random.Random(0)
+    codec = Codec(tokenizer)
+    for _ in range(20):
+        text = "".join(rng.choices(["<|end|>", "\n\n", " ", "the", " fix", "é", "🙂"], k=9000))
+        limit, earlier = rng.randrange(1, 2000), codec.encode(text[: rng.randrange(3000)])
+        ids = codec.encode(text, earlier, limit).ids
+        assert limit < len(ids) < 4 * (limit + 3000)
+        assert ids[:limit].tolist() == tokenizer.encode(text, add_special_tokens=False)[:limit]

@@ -134,8 +134,7 @@ def random_ids(length, seed=0):
 
 def count_tokens(model):
     """A list that grows by the number of tokens in each of the model's forward passes."""
-    counts = []
-    model.get_input_embeddings().register_forward_pre_hook(
-        lambda _, args: counts.append(args[0].numel())
-    )
+    counts, embed = [], model.get_input_embeddings()
+    forward = embed.forward  # A hook would make a resume examine the model more closely.
+    embed.forward = lambda ids: (counts.append(ids.numel()), forward(ids))[1]
     return counts

@@ -1,6 +1,5 @@
 """One run's exchange with a local model, in the form that mini-swe-agent's loop calls."""
 
-import random
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +35,7 @@ class Conversation:
         self.config = config
         self._model = model
         self._context = RunCache(run_id)
-        self._rng = random.Random(f"{model.seed} {run_id}")
+        self._rng = model._draws(run_id)
         self._steps: list[StepTokens] = []
         # The last prompt and reply: as sampled, and as the tokenizer would encode their text.
         self._sampled: list[int] = []

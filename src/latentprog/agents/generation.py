@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from latentprog._arguments import as_int, check_number, check_type
+from latentprog._arguments import as_int, check_id, check_number, check_type
 from latentprog._files import PathLike, as_path
 from latentprog.agents.actions import Actions, Shell
 from latentprog.agents.local_model import LocalModel
@@ -87,6 +87,8 @@ def _check(model: Any, tasks: list[Task]) -> None:
         )
     if not tasks:
         raise ValueError("There are no tasks to generate runs for.")
+    for task in tasks:
+        check_id("task", task.id)
     if repeated := [name for name, n in Counter(task.id for task in tasks).items() if n > 1]:
         raise ValueError(f"Task ids must be unique, but these are duplicates: {repeated[:5]}.")
     if silent := [task.id for task in tasks if not task.prompt.strip()]:

@@ -1,10 +1,11 @@
 """A transformers model in this process, as the driver of an agent."""
 
 import copy
+import random
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 from latentprog._arguments import as_int, check_type
@@ -13,6 +14,7 @@ from latentprog.agents.sampler import Sampler, sampling_filters
 from latentprog.recording.handle import ModelHandle
 from latentprog.recording.loading import Tokenizer
 from latentprog.recording.models import Model, Writer
+from latentprog.recording.origin import Origin, logits_of
 from latentprog.trajectories.tokens import vocabulary_hash
 
 
@@ -90,9 +92,18 @@ class LocalModel(Writer):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """All that decides what the model writes, which a resumed job must share."""
+        """What a resumed job must share: the model's fingerprint, and how it is sampled."""
+        return {"model_fingerprint": self._handle.stream.fingerprint} | self._options
+
+    @property
+    def _origin(self) -> Origin:
+        stream = self._handle.stream
+        stream._check_adapters()
+        return Origin.of(stream, self.tokenizer, partial(logits_of, stream))
+
+    @property
+    def _options(self) -> dict[str, Any]:
         return {
-            "model_fingerprint": self._handle.stream.fingerprint,
             **dict(zip(("temperature", "top_k", "top_p"), self._sampling, strict=True)),
             "max_new_tokens": self.max_new_tokens,
             "seed": self.seed,
@@ -100,6 +111,9 @@ class LocalModel(Writer):
             "stop": self._stop and self._stop.pattern,
             "template_options": self._template_options,
         }
+
+    def _draws(self, run_id: str) -> random.Random:
+        return random.Random(f"{self.seed} {run_id}")
 
     def for_workers(self) -> Self:
         """A copy without weights, which loads them again in a cluster's worker."""

@@ -1,23 +1,31 @@
 """Generating runs: check those that are stored, and make the others."""
 
-import dataclasses
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from latentprog._provenance import as_stored, check_resumable
+from latentprog._provenance import as_stored
 from latentprog.agents.actions import Actions
 from latentprog.agents.local_model import LocalModel
-from latentprog.agents.rollout import Rollout, StepCallback, templates_for
+from latentprog.agents.resuming import (
+    check_stored,
+    has_commands_of,
+    lacks_origin,
+    model_settings,
+    starts_alike,
+    task_settings,
+)
+from latentprog.agents.rollout import Rollout, StepCallback
 from latentprog.cluster import RayCluster
-from latentprog.cluster.stage import Stage
+from latentprog.cluster.stage import Stage, Workers
 from latentprog.labeling import EnvironmentChoice, Task, open_workspace
 from latentprog.labeling.cache import key_of
 from latentprog.trajectories import Trajectory, TrajectoryDataset
 
-# Only these of a served model's arguments are stored: the others may hold credentials.
-SAMPLING_ARGUMENTS = ("temperature", "top_p", "top_k", "max_tokens", "reasoning_effort", "seed")
+LONGEST_NAME = 246  # With its suffix, that is the most that file systems take.
+RUNS_WRITTEN_AGAIN = 4
 
 
 class RunJob(NamedTuple):
@@ -50,7 +58,7 @@ class GenerationStage(Stage):
         """See `generate_runs`."""
         # A first rollout of every task comes before any second, so that a partial job is balanced.
         task_of = {f"{task}/{n}": task for n in range(n_rollouts) for task in self.tasks}
-        paths = {run_id: folder / f"{quote(run_id, safe='')}.jsonl.gz" for run_id in task_of}
+        paths = {run_id: _path(folder, run_id) for run_id in task_of}
         runs = {run_id: _load_run(path, run_id) for run_id, path in paths.items() if path.exists()}
         missing = {run_id: task for run_id, task in task_of.items() if run_id not in runs}
         with self.on_workers(
@@ -63,12 +71,12 @@ class GenerationStage(Stage):
         ) as workers:
             shared = workers.ask(self.settings)
             settings = {
-                task.id: as_stored(shared | {"task": _digest(task)}) for task in self.tasks.values()
+                task.id: as_stored(shared | task_settings(task, self.actions, self.environment))
+                for task in self.tasks.values()
             }
             for run_id, run in runs.items():
-                refusal = f"{paths[run_id]} was generated with other settings"
-                stored = run.metadata.get("generation", {})
-                check_resumable(stored, settings[task_of[run_id]], refusal)
+                check_stored(run, settings[task_of[run_id]], paths[run_id])
+            self._check_older(workers, [run for run in runs.values() if lacks_origin(run)], folder)
             folder.mkdir(parents=True, exist_ok=True)
             jobs = {
                 run_id: RunJob(run_id, task, paths[run_id], settings[task])
@@ -77,24 +85,34 @@ class GenerationStage(Stage):
             runs |= workers.map(self.generate, jobs, "Generating", groups=task_of)
         return [runs[f"{task}/{n}"] for task in self.tasks for n in range(n_rollouts)]
 
+    def _check_older(self, workers: Workers, runs: list[Trajectory], folder: Path) -> None:
+        """Refuse runs that only their own contents can show to be another job's."""
+        cause = None
+        if not all(
+            has_commands_of(run, self.tasks[str(run.task_id)], self.actions) for run in runs
+        ):
+            cause = "they show the output of another test command"
+        elif runs and isinstance(self.model, LocalModel):
+            # One is enough, since on another device rounding changes some draws.
+            sample = {run.id: run for run in runs[:RUNS_WRITTEN_AGAIN]}
+            if not any(workers.map(self.write_again, sample, "Comparing").values()):
+                cause = "the model no longer writes them, as with another template, head or edit"
+        if cause:
+            raise ValueError(
+                f"The runs in {folder} were generated with other settings: {cause}. Use the same "
+                "settings to resume, or another folder."
+            )
+
     def start(self) -> None:
         if isinstance(self.model, LocalModel):
             _ = self.model.sampler  # loads the weights once, before threads ask for them
 
     def settings(self, _: None) -> dict[str, Any]:
         """What a resumed job must share with the stored runs, besides their tasks."""
-        model, actions = self.model, self.actions
-        if isinstance(model, LocalModel):
-            settings = model.settings
-        else:
-            arguments = getattr(model.config, "model_kwargs", {})
-            sampling = {name: arguments[name] for name in SAMPLING_ARGUMENTS if name in arguments}
-            settings = {"model": model.config.model_name, **sampling}
-        return settings | {
-            "actions": type(actions).__name__,
-            "prompts": key_of(dataclasses.asdict(actions), templates_for(model, actions))[:16],
-            "max_steps": self.max_steps,
-        }
+        return model_settings(self.model, self.actions, self.max_steps, self.cost_limit)
+
+    def write_again(self, run: Trajectory) -> bool:
+        return starts_alike(self.model, run)
 
     def generate(self, job: RunJob) -> Trajectory:
         if not job.path.exists():  # a worker may have died just after it stored the run
@@ -117,6 +135,10 @@ def _load_run(path: Path, run_id: str) -> Trajectory:
     return TrajectoryDataset.load(path, progress=False)[run_id]
 
 
-def _digest(task: Task) -> str:
-    """Of what the agent starts from. How a task is graded may change after its runs are made."""
-    return key_of(task.prompt, task.source.fingerprint())[:16]
+def _path(folder: Path, run_id: str) -> Path:
+    """A visible file, unless release 0.2 has made a hidden one."""
+    name = quote(run_id, safe="")
+    if len(name) > LONGEST_NAME:
+        name = f"{name[:200]}.{key_of(run_id)[:16]}"
+    path = folder / f"{name}.jsonl.gz"
+    return path if path.exists() else folder / re.sub(r"^\.", "%2E", path.name)

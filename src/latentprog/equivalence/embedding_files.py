@@ -5,6 +5,7 @@ that has changed, and a corpus that grows or is edited records only the tasks th
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import BaseModel, Field
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from latentprog._files import StoredFormat, atomic_path, read_json, write_text
 from latentprog._provenance import check_resumable
+from latentprog.recording.origin import Origin, disagreement
 
 MANIFEST_FORMAT = StoredFormat("latentprog.embeddings", 1)
 TASK_FORMAT = StoredFormat("latentprog.embeddings.task", 1)
@@ -55,11 +57,31 @@ def task_path(folder: Path, task: TaskEntry) -> Path:
     return folder / f"{task.digest}.safetensors"
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Start or resume a folder, unless it holds files that were made with other settings."""
+def claim(
+    folder: Path, manifest: Manifest, origin: Origin, embed_again: Callable[[TaskEntry], Tensor]
+) -> None:
+    """Start or resume a folder, unless it holds files that came from another computation."""
+    known = task = None
     if any(folder.glob("*.safetensors")):
+        refusal = f"{folder} holds other embeddings"
         stored, wanted = (each.settings.model_dump() for each in (read_manifest(folder), manifest))
-        check_resumable(stored, wanted, f"{folder} holds other embeddings")
+        check_resumable(stored, wanted, refusal)
+        if known := Origin.load(folder):
+            origin.check_continues(known, refusal)
+        task = next((task for task in manifest.tasks if task_path(folder, task).exists()), None)
+        # Hooks may act on any token, and release 0.2 kept no origin, so a task is embedded again.
+        if task and (known is None or known.is_hooked or origin.is_hooked):
+            then, now = (
+                x.flatten(1, 2).transpose(0, 1)
+                for x in (read_task(folder, task), embed_again(task))
+            )
+            if share := disagreement(then, now, origin.is_half):
+                raise ValueError(
+                    f"{refusal}: those of task {task.id!r} now come out {share:.1%} different. "
+                    "Use the same model to resume, or another folder."
+                )
+    if known is None or (known.is_hooked and not origin.is_hooked and task):
+        origin.save(folder)
     write_text(folder / MANIFEST_NAME, json.dumps(MANIFEST_FORMAT.tag | manifest.model_dump()))
 
 

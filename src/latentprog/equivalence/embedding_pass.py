@@ -14,6 +14,7 @@ from latentprog.equivalence import embedding_files as files
 from latentprog.equivalence.corpus.collection import ProgramCorpus
 from latentprog.equivalence.embeddings import Embeddings
 from latentprog.equivalence.readouts import DEFAULT_TEMPLATE, READOUTS, Prompt, build_prompt
+from latentprog.recording.origin import Origin
 
 if TYPE_CHECKING:
     from latentprog.recording import ActivationRecorder
@@ -66,12 +67,17 @@ def embed(
         files.TaskEntry(id=task, digest=_digest(tokens[task]), programs=entries[task])
         for task in corpus.task_ids
     ]
-    manifest = files.Manifest(
-        model=recorder.stream.name, settings=_settings(recorder, template), tasks=tasks
-    )
+    origin = recorder._origin(recorder.pooled_layers)
+    settings = _settings(recorder, origin, template)
+    manifest = files.Manifest(model=recorder.stream.name, settings=settings, tasks=tasks)
     folder = None if path is None else as_path(path)
+
+    def embed_again(task: files.TaskEntry) -> Tensor:
+        ids, spans = zip(*tokens[task.id], strict=True)
+        return recorder.pool(ids, spans, progress=False)
+
     if folder:
-        files.write_manifest(folder, manifest)
+        files.claim(folder, manifest, origin, embed_again)
     in_memory: dict[str, Tensor] = {}
 
     def record(batch: list[files.TaskEntry]) -> None:
@@ -107,10 +113,12 @@ def _tokenize(tokenizer: Any, prompt: Prompt) -> _Tokens:
     return _Tokens(encoding["input_ids"], spans)
 
 
-def _settings(recorder: "ActivationRecorder", template: str) -> files.EmbeddingSettings:
+def _settings(
+    recorder: "ActivationRecorder", origin: Origin, template: str
+) -> files.EmbeddingSettings:
     stream = recorder.stream
     return files.EmbeddingSettings(
-        model_fingerprint=stream.fingerprint,
+        model_fingerprint=origin.model_fingerprint,
         dtype=str(next(stream.decoder.parameters()).dtype).removeprefix("torch."),
         n_blocks=stream.n_blocks,
         layers=recorder.pooled_layers,

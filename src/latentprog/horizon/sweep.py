@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from latentprog._arguments import as_int, as_tuple, check_type
+from latentprog._arguments import as_int, as_tuple, check_id, check_type
 from latentprog._files import PathLike
 from latentprog.cluster import RayCluster, Shard
 from latentprog.cluster.shards import check_shard
@@ -159,6 +159,8 @@ class HorizonSweep:
             raise ValueError("The data set is empty: there are no runs to probe.")
         tasks = dataset.by_task()
         store.check_matches(dataset)
+        for run in dataset:
+            check_id("task", run.task_id)
         settings = _resolve_layers(_resolve_properties(self.settings, dataset), store)
         folds = tuple(split or split_tasks(tasks, self.folds, settings.seed))
         check_split(folds, tasks)

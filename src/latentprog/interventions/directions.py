@@ -54,12 +54,13 @@ def check_model(
     stream: ResidualStream, name: str | None, fingerprint: str | None, what: str
 ) -> None:
     """Refuse what came from another model."""
-    if is_same_model((name, fingerprint), (stream.name, fingerprint and stream.fingerprint)):
+    own = fingerprint and stream.fingerprint
+    if is_same_model((name, fingerprint), (stream.name, own)):
         return
     if fingerprint:
         raise ValueError(
             f"{what} came from another model: {name or 'one'} with the weights {fingerprint}, "
-            f"where {stream.name} has {stream.fingerprint}. Record this model and fit again."
+            f"where {stream.name} has {own}. Record this model and fit again."
         )
     raise ValueError(
         f"{what} came from another model: {name}, not {stream.name}. If these are two names "
@@ -69,7 +70,8 @@ def check_model(
 
 def layers_for(stream: ResidualStream, source: object, layer: Layers) -> tuple[int, ...]:
     """The layers that were asked for, or else the probe's own."""
-    asked: Any = getattr(source, "layer", None) if layer is None else layer
+    own = source._read_from().layer if isinstance(source, LinearProbe) else None
+    asked: Any = own if layer is None else layer
     if asked is None:
         raise ValueError(
             f"This {type(source).__name__} does not say which layer it belongs to. Pass layer=."
@@ -87,7 +89,7 @@ def vectors_of(stream: ResidualStream, source: Any, what: str) -> Float[np.ndarr
     if isinstance(source, BaseEstimator):
         check_is_fitted(source)
     if isinstance(source, LinearProbe):
-        check_model(stream, source.model, source.model_fingerprint, "The probe")
+        check_model(stream, *source._read_from()[:2], "The probe")
         what, source = "The probe", source.coef_
     try:
         vectors = as_numpy(getattr(source, "components_", source))

@@ -1,13 +1,14 @@
 """Steering, ablation and patching: changing the residual stream inside a `with` block."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from types import TracebackType
 
 import numpy as np
 import torch
+import xxhash
 from jaxtyping import Float
 from torch import Tensor
 
@@ -26,7 +27,7 @@ from latentprog.interventions.directions import (
 )
 from latentprog.interventions.positions import Chooser, Positions
 from latentprog.metrics.inputs import Values
-from latentprog.recording.models import Hidden, ResidualStream, Writer
+from latentprog.recording.models import Hidden, ResidualStream, Writer, unless_examining
 
 Change = Callable[[Hidden], Hidden]
 
@@ -38,10 +39,22 @@ class Edit:
     """
 
     def __init__(
-        self, name: str, stream: ResidualStream, chooser: Chooser, changes: Mapping[int, Change]
+        self,
+        name: str,
+        stream: ResidualStream,
+        chooser: Chooser,
+        changes: Mapping[int, Change],
+        values: Iterable[np.ndarray | None],
     ) -> None:
         self._name, self._stream, self._chooser = name, stream, chooser
-        self._hooks = {layer: partial(self._apply, change) for layer, change in changes.items()}
+        self._hooks = {
+            layer: unless_examining(partial(self._apply, change))
+            for layer, change in changes.items()
+        }
+        digest = xxhash.xxh3_64()
+        for array in values:
+            digest.update(b"" if array is None else array.astype(np.float32).tobytes())
+        self._description = f"{name} {digest.hexdigest()} at layers {list(changes)}, {chooser}"
         self._attached: ExitStack | None = None
 
     def __enter__(self) -> None:
@@ -49,6 +62,7 @@ class Edit:
             raise RuntimeError(f"This edit is already on. Call {self._name} again to nest them.")
         with ExitStack() as stack:
             if self._hooks:
+                stack.enter_context(self._stream._edited(self._description))
                 stack.enter_context(self._chooser.following())
                 stack.enter_context(self._stream.hooks(self._hooks))
             self._attached = stack.pop_all()
@@ -95,17 +109,18 @@ def steer(
         strength: Negative lowers the logit. 0 changes nothing, to the bit.
         layer: One or several. By default, the probe's.
         positions: By default all. Columns of the token ids, as integers or a slice, where negative
-            ones count from the end of the prompt; or "generated".
+            ones count from the end of each row's prompt; or "generated".
         target: Which direction, if there are several.
     """
     stream = stream_of(model)
     check_number("strength", strength)
     if not math.isfinite(strength):
         raise ValueError(f"strength must be finite, not {strength}.")
-    shift = Constant(float(strength) * standard_step(stream, probe, target))
+    step = float(strength) * standard_step(stream, probe, target)
+    shift = Constant(step)
     layers, chooser = layers_for(stream, probe, layer), Chooser(model, stream, positions)
     changes = dict.fromkeys(layers if strength else (), lambda state: state + shift.like(state))
-    return Edit("steer", stream, chooser, changes)
+    return Edit("steer", stream, chooser, changes, [step])
 
 
 def ablate(
@@ -151,7 +166,8 @@ def patch(
         donor: One state [d] for all `positions`, or one for each, as [position, d] or
             [batch, position, d]; or such states by layer, as `recorder.capture` gives them.
         layer: By default, every layer of a donor that has layers, or else that of the subspace.
-        positions: The recipient's, as for `steer`. By default, n states go to the first n.
+        positions: The recipient's, as for `steer`. By default, n states go to each row's first n
+            tokens that are no padding.
         subspace: Copy only the coordinates in this subspace. It takes the forms that `ablate` does.
     """
     stream = stream_of(model)
@@ -165,8 +181,10 @@ def patch(
         states = dict.fromkeys(layers, vectors_of(stream, donor, "The donor"))
     first = states[layers[0]]
     if positions is None and first.ndim > 1:
-        positions = range(first.shape[-2])
-    chooser = Chooser(model, stream, positions)
+        chooser = Chooser(model, stream, range(first.shape[-2]), skips_padding=True)
+    else:
+        chooser = Chooser(model, stream, positions)
+        chooser.needs_all = first.ndim > 1
     for own in states.values():
         if own.ndim > 3 or (own.ndim > 1 and own.shape[-2] != chooser.count):
             raise ValueError(
@@ -208,4 +226,4 @@ def _replacing(
         return state + inside(new - state, span.like(state))
 
     changes = {layer: partial(replace, Constant(donor)) for layer, donor in donors.items()}
-    return Edit(name, stream, chooser, changes)
+    return Edit(name, stream, chooser, changes, [*donors.values(), basis])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from latentprog.interventions.directions import Constant, layer_for, vectors_of, widened
 from latentprog.probes.linear import LinearProbe
-from latentprog.recording.models import Hidden, Hook, ResidualStream
+from latentprog.recording.models import Hidden, Hook, ResidualStream, unless_examining
 
 Probes = LinearProbe | Iterable[LinearProbe] | Mapping[str, LinearProbe]
 Scores = Float[Tensor, "batch token probe"]
@@ -26,10 +26,11 @@ class ProbeStack:
     def __init__(self, stream: ResidualStream, probes: Probes, layer: int | None) -> None:
         layers: list[int] = []
         names, weights, intercepts = [], [], []
-        for name, probe in _named(probes):
-            if None not in (layer, probe.layer) and layer != probe.layer:
-                raise ValueError(f"The probe {name!r} reads layer {probe.layer}, not {layer}.")
-            own = vectors_of(stream, probe, name)
+        with stream._unchanging():
+            checked = [(name, p, vectors_of(stream, p, name)) for name, p in _named(probes)]
+        for name, probe, own in checked:
+            if layer is not None and (its := probe._read_from().layer) not in (None, layer):
+                raise ValueError(f"The probe {name!r} reads layer {its}, not {layer}.")
             names += [name] if len(own) == 1 else [f"{name}[{i}]" for i in range(len(own))]
             layers += [layer_for(stream, probe, layer)] * len(own)
             weights += list(own)
@@ -63,7 +64,7 @@ class ProbeStack:
             if layer == last:
                 report(total)
 
-        return {layer: partial(score, layer) for layer in self._maps}
+        return {layer: unless_examining(partial(score, layer)) for layer in self._maps}
 
     def column(self, probe: int | str) -> int:
         if probe not in (*self.names, *range(len(self.names))):

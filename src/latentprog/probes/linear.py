@@ -17,7 +17,7 @@ from latentprog.metrics.inputs import Values, as_numpy, check_binary, checked_we
 from latentprog.metrics.ranking import auc
 from latentprog.probes.estimator import Estimator
 from latentprog.probes.labels import Signs, to_signs
-from latentprog.probes.rows import Rows
+from latentprog.probes.rows import ReadFrom, Rows
 from latentprog.probes.solver import (
     MAX_ITER,
     TOL,
@@ -111,12 +111,14 @@ class LinearProbe(ClassifierMixin, Estimator):
         if len(self._penalties()) > 1 and validation is None:
             raise ValueError("To choose between several l2, pass validation=(x, y) to fit.")
         rows, labels = self._rows(x), as_numpy(y)
+        self._stated().check(rows.read_from)
         signs = _checked_signs(labels, rows.count)
         weights = None if sample_weight is None else checked_weights(sample_weight, rows.count)
         _report_one_class(has_both_classes(signs, weights))
 
         if validation is not None:
             held_out = self._rows(validation[0], rows.width)
+            self._stated().filled_by(rows.read_from).check(held_out.read_from)
             truth = _checked_signs(as_numpy(validation[1]), held_out.count)
             if len(truth) != len(signs):
                 raise ValueError(f"y has {len(signs)} targets, but validation has {len(truth)}.")
@@ -126,12 +128,14 @@ class LinearProbe(ClassifierMixin, Estimator):
         if validation is not None:
             for fit in candidates.fits:
                 fit.validation_score[:] = auc(truth_or_nan.T, fit.logits(held_out).T)
-        return self._adopt(candidates.best(), single_target=labels.ndim == 1)
+        return self._adopt(candidates.best(), labels.ndim == 1, rows.read_from)
 
     def decision_function(self, x: Values | Rows) -> Float[np.ndarray, "row *target"]:
         """The logits: [row] if `y` was [row], else [row, target]."""
         check_is_fitted(self)
-        logits = self._rows(x, self.n_features_in_).logits(self.coef_, self.intercept_)
+        rows = self._rows(x, self.n_features_in_)
+        self._read_from().check(rows.read_from)
+        logits = rows.logits(self.coef_, self.intercept_)
         return logits[0] if self._single_target else logits.T
 
     def predict_proba(self, x: Values | Rows) -> Float[np.ndarray, "row column"]:
@@ -179,10 +183,11 @@ class LinearProbe(ClassifierMixin, Estimator):
             self.validation_auc_,
             self.score_std_,
         )
-        return {"single_target": self._single_target}, vars(fit)
+        return {"single_target": self._single_target, "fitted_on": self._fitted_on}, vars(fit)
 
     def _restore(self, header: Mapping[str, Any], arrays: Arrays) -> Self:
-        return self._adopt(Fit(**arrays), header["single_target"])
+        fitted_on = ReadFrom(*header.get("fitted_on", ()))
+        return self._adopt(Fit(**arrays), header["single_target"], fitted_on)
 
     @classmethod
     def from_fit(cls, fit: Fit, **settings: Any) -> Self:
@@ -191,7 +196,15 @@ class LinearProbe(ClassifierMixin, Estimator):
             settings["l2"] = float(fit.l2[0])
         return cls(**settings)._adopt(fit, single_target=True)
 
-    def _adopt(self, fit: Fit, single_target: bool) -> Self:
+    def _stated(self) -> ReadFrom:
+        return ReadFrom(self.model, self.model_fingerprint, self.layer)
+
+    def _read_from(self) -> ReadFrom:
+        """The model and layer as stated, or else those of the store that it was fitted on."""
+        return self._stated().filled_by(getattr(self, "_fitted_on", ReadFrom()))
+
+    def _adopt(self, fit: Fit, single_target: bool, fitted_on: ReadFrom = ReadFrom()) -> Self:  # noqa: B008
+        self._fitted_on = fitted_on
         self.coef_, self.intercept_, self.l2_ = fit.coef, fit.intercept, fit.l2
         self.converged_, self.n_iter_ = fit.converged, fit.n_iter
         self.validation_auc_, self.score_std_ = fit.validation_score, fit.score_std

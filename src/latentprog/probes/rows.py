@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int8
 from torch import Tensor
 
+from latentprog._provenance import is_same_model
 from latentprog.probes.labels import Signs
 
 if TYPE_CHECKING:
@@ -44,6 +45,30 @@ def full_precision() -> Iterator[None]:
         yield
 
 
+class ReadFrom(NamedTuple):
+    """The model and layer that some rows came from, as far as they are known."""
+
+    model: str | None = None
+    model_fingerprint: str | None = None
+    layer: int | None = None
+
+    def check(self, other: "ReadFrom") -> None:
+        """Refuse rows that a probe of this model and layer does not read."""
+        layers_differ = None not in (self.layer, other.layer) and self.layer != other.layer
+        if layers_differ or not is_same_model(self[:2], other[:2]):
+            raise ValueError(
+                f"The probe reads {self}, but the rows are from {other}. To try it on them all "
+                "the same, pass them as an array."
+            )
+
+    def filled_by(self, other: "ReadFrom") -> "ReadFrom":
+        known: Any = (b if a is None else a for a, b in zip(self, other, strict=True))
+        return ReadFrom(*known)
+
+    def __str__(self) -> str:
+        return f"layer {self.layer} of {self.model or 'a model'} ({self.model_fingerprint})"
+
+
 class Rows:
     """Rows in pieces, which stay resident in their own dtype as far as the memory budget goes.
 
@@ -65,6 +90,7 @@ class Rows:
         self.count, self.width = shape
         self.device = choose_device(device)
         self.block_rows = _block_rows(self.width, self.device)
+        self.read_from = ReadFrom()
         self._readers = readers
         self._resident: list[Tensor] = []
         self._free_bytes = 1e9 * (
@@ -108,7 +134,9 @@ class Rows:
         counts = {run_id: len(store.steps(run_id)) for run_id in run_ids}
         readers = [partial(store.rows, run_id, layer) for run_id in run_ids if counts[run_id]]
         shape = (sum(counts[run_id] for run_id in run_ids), store.width)
-        return cls(readers, shape, device=device, memory_gb=memory_gb)
+        rows = cls(readers, shape, device=device, memory_gb=memory_gb)
+        rows.read_from = ReadFrom(store.model, store.model_fingerprint, int(layer))
+        return rows
 
     @property
     def origin(self) -> Float[Tensor, " d"]:

@@ -112,6 +112,7 @@ class Forward:
             if layer == self.layers[-1]:
                 raise _Done
 
+        self._check_model()
         device = self.stream.device
         options: dict[str, Any] = {"use_cache": cache is not None}
         if cache is not None:
@@ -130,6 +131,10 @@ class Forward:
             raise ValueError(f"The model never ran layers {missed}. Check `blocks` and its order.")
         return [results[layer] for layer in self.layers]
 
+    def states(self, ids: Int[np.ndarray, "1 token"]) -> Float[torch.Tensor, "layer token d"]:
+        """Every state of one short sequence, on the CPU."""
+        return torch.stack(self.read(ids, lambda hidden: hidden[0].to("cpu", copy=True)))
+
     def rows(
         self,
         ids: Int[np.ndarray, " token"],
@@ -138,6 +143,7 @@ class Forward:
         cache: Any,
     ) -> Float[torch.Tensor, "layer row d"]:
         """The states at sorted `positions`, on the CPU. `cache`, if any, holds `ids[:start]`."""
+        self._check_model()  # now, since its passes must not meet the slices
         whole = self.chunk_size is None or (start == 0 and self.prefers_one_pass)
         n_chunks = 1 if whole else -(-(len(ids) - start) // self.tokens_per_pass)
         if n_chunks > 1 and cache is None:
@@ -151,6 +157,10 @@ class Forward:
                 layers = self.read(ids[None, low:high], partial(_pick, picked), low, cache)
             chunks.append(torch.stack([layer.cpu() for layer in layers]))
         return torch.cat(chunks, dim=1)
+
+    def _check_model(self) -> None:
+        self.stream._check_adapters()
+        self.stream._check_runs_plainly()
 
     @property
     def _fused(self) -> bool:

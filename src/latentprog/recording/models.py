@@ -1,24 +1,44 @@
 """Where a model keeps its blocks, and the hooks that read or change its residual stream."""
 
-import hashlib
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from contextvars import ContextVar
+from functools import cache, cached_property, partial
 from numbers import Integral
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
-from accelerate.utils import align_module_device
 from jaxtyping import Float
 from torch import nn
+
+from latentprog.recording.fingerprints import fingerprint
 
 Hidden = Float[torch.Tensor, "batch token d"]
 Hook = Callable[[Hidden], Hidden | None]
 """Reads a layer's hidden state. It returns a replacement, or None to leave the state alone."""
 
-WEIGHTS_SAMPLED_PER_TENSOR = 64
+Seen = TypeVar("Seen")
+Made = TypeVar("Made")
+
+_is_examining = ContextVar("is_examining", default=False)
+_edits: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
+
+
+@contextmanager
+def examining() -> Iterator[None]:
+    """Make passes that our own edits and monitors neither change nor see."""
+    token = _is_examining.set(True)
+    try:
+        yield
+    finally:
+        _is_examining.reset(token)
+
+
+def unless_examining(hook: Callable[[Seen], Made]) -> Callable[[Seen], Made | None]:
+    return lambda seen: None if _is_examining.get() else hook(seen)
 
 
 class NnsightModel(Protocol):
@@ -73,6 +93,10 @@ class ResidualStream:
         causal = [m.is_causal for m in self.blocks[0].modules() if hasattr(m, "is_causal")]
         if getattr(self.config, "is_encoder_decoder", False) or (causal and not any(causal)):
             raise ValueError(f"{type(self.model).__name__} is not a causal, decoder-only model.")
+        self._held_fingerprint: Callable[[], str] | None = None
+        # Where transformers' own list has as many blocks as the config says, each runs once.
+        is_standard = blocks is None and type(self.decoder).__module__.startswith("transformers.")
+        self._runs_plainly = is_standard and len(set(self.blocks)) == len(self.blocks)
 
     @property
     def n_blocks(self) -> int:
@@ -123,18 +147,40 @@ class ResidualStream:
             for module in self.decoder.modules()
         )
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
-        """A digest of the shape and a sample of every weight tensor in the decoder.
+        """A digest of the decoder as it is now, which reads every weight.
 
-        It is the same on any device, through any wrapper, and in bfloat16 or float32.
+        It covers each weight and its place, the activation functions, the adapters that are on,
+        and which modules are the blocks. It is the same on any device, through any wrapper, and in
+        bfloat16 or float32.
         """
-        samples: set[bytes] = set()
-        for module in _original_modules(self.decoder):
-            with align_module_device(module):  # fetches offloaded weights
-                samples.update(map(_sample, module.parameters(recurse=False)))
-        digest = hashlib.sha256(b"".join(sorted(samples)))
-        return digest.hexdigest()[:16]
+        return self._held_fingerprint() if self._held_fingerprint else self._read_fingerprint()
+
+    @contextmanager
+    def _unchanging(self) -> Iterator[None]:
+        """Read the weights at most once, however many probes are checked inside the block."""
+        self._held_fingerprint = cache(self._read_fingerprint)
+        try:
+            yield
+        finally:
+            self._held_fingerprint = None
+
+    def _read_fingerprint(self) -> str:
+        return fingerprint(self.decoder, self.blocks)
+
+    @property
+    def edits(self) -> list[str]:
+        """A description of each `steer`, `ablate` or `patch` that is on, in order."""
+        return list(_edits.get(self.decoder, ()))
+
+    @contextmanager
+    def _edited(self, description: str) -> Iterator[None]:
+        _edits.setdefault(self.decoder, []).append(description)
+        try:
+            yield
+        finally:
+            _edits[self.decoder].remove(description)
 
     def checked_layers(self, layers: Iterable[int]) -> tuple[int, ...]:
         """The layers, sorted and without repeats, or a ValueError if the model lacks one."""
@@ -160,6 +206,7 @@ class ResidualStream:
         inside the block. `eager=False` is for a caller that knows that no graph holds the blocks.
         """
         self.checked_layers(hooks)
+        self._check_runs_plainly()
         with ExitStack() as attached:
             if eager:
                 attached.enter_context(torch.compiler.set_stance("force_eager"))
@@ -176,6 +223,7 @@ class ResidualStream:
     @contextmanager
     def inputs(self, hook: Callable[[dict[str, Any]], None]) -> Iterator[None]:
         """Call `hook` before every forward pass, with the decoder's arguments by name."""
+        self._check_adapters()
         _, *names = inspect.signature(type(self.decoder).forward).parameters
 
         def before(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -196,6 +244,65 @@ class ResidualStream:
         finally:
             for module in training:
                 module.training = True
+
+    def _check_adapters(self) -> None:
+        """Refuse an adapter or wrapper that works on the input, since our passes go around it."""
+        if self._wrapper_matters:
+            raise ValueError(
+                f"{self.name} gives other states than the decoder inside it does alone. Pass the "
+                "inner model, and make the wrapper's changes with hooks."
+            )
+        configs = getattr(self.model, "peft_config", None) or {}
+        active = getattr(self.model, "active_adapters", ()) if configs else ()
+        for name in active() if callable(active) else active:
+            config = configs.get(name)
+            if getattr(config, "alora_invocation_tokens", None):
+                cause = "activated LoRA, which acts only after its invocation tokens"
+            elif getattr(config, "is_prompt_learning", False):
+                kind = str(configs[name].peft_type.value).lower().replace("_", " ")
+                cause = f"{kind}, which puts virtual tokens before the text"
+            else:
+                continue
+            raise ValueError(
+                f"{self.name} has a PEFT adapter for {cause}. That is not supported: the states "
+                "would be those of the bare model. Plain LoRA adapters work."
+            )
+
+    def _check_runs_plainly(self) -> None:
+        """See, in a pass over one token, that no block runs twice."""
+        if self._runs_plainly:
+            return
+        visits = [block for block, _ in self._visits(self.decoder)]
+        for number, block in enumerate(self.blocks, 1):
+            if (count := visits.count(block)) > 1:
+                raise ValueError(
+                    f"Block {number} of {self.name} runs {count} times in one pass, so its layer "
+                    "has no single state. Models that loop over their blocks are not supported."
+                )
+        self._runs_plainly = True
+
+    @cached_property
+    def _wrapper_matters(self) -> bool:
+        """Whether a wrapper of unknown kind does more than hand its input to the decoder."""
+        inner = getattr(self.model, "_orig_mod", self.model)
+        if inner is self.decoder or type(inner).__module__.startswith(("transformers", "peft.")):
+            return False
+        through, past = (self._visits(module)[-1][1] for module in (self.model, self.decoder))
+        return through.shape != past.shape or not torch.allclose(through, past, 1e-2, 1e-3)
+
+    def _visits(self, module: nn.Module) -> list[tuple[nn.Module, torch.Tensor]]:
+        """Each block that runs when a module reads one token, and the state that it leaves."""
+        visits = []
+
+        def keep(block: nn.Module, args: object, output: Any) -> None:
+            visits.append((block, output[0] if isinstance(output, tuple | list) else output))
+
+        with ExitStack() as stack, self.evaluating(), examining():
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for block in set(self.blocks):
+                stack.enter_context(block.register_forward_hook(keep))
+            module(torch.zeros(1, 1, dtype=torch.long, device=self.device))
+        return visits
 
     def _find_blocks(self) -> list[nn.Module]:
         count = getattr(self.config, "num_hidden_layers", None)
@@ -249,22 +356,12 @@ def unwrap(model: Any) -> nn.Module:
     return model
 
 
-def _original_modules(module: nn.Module) -> Iterator[nn.Module]:
-    """Every module but those that a TransformerBridge adds, which hold copies of split weights."""
-    while (inner := getattr(module, "original_component", None)) is not None:
-        module = inner
-    yield module
-    for child in module.children():
-        yield from _original_modules(child)
-
-
-def _sample(weight: torch.Tensor) -> bytes:
-    stride = weight.numel() // WEIGHTS_SAMPLED_PER_TENSOR | 1  # odd, so that the column varies
-    values = weight.detach().flatten()[::stride].to("cpu", torch.bfloat16).float()
-    return f"{tuple(weight.shape)}".encode() + values.numpy().tobytes()
-
-
 def _apply(hook: Hook, hidden: Any) -> Hidden:
+    if isinstance(hidden, torch.Tensor) and hidden.ndim == 4:
+        raise ValueError(
+            f"The blocks pass on several residual streams, as a tensor of shape "
+            f"{tuple(hidden.shape)}. Models with more than one stream are not supported."
+        )
     if not isinstance(hidden, torch.Tensor) or hidden.ndim != 3:
         found = tuple(hidden.shape) if isinstance(hidden, torch.Tensor) else type(hidden).__name__
         raise ValueError(

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal, get_args
@@ -13,7 +14,7 @@ from jaxtyping import Int
 
 from latentprog.recording.prefixes import Context
 from latentprog.recording.run_files import Rendering, RunInfo, content_hash
-from latentprog.recording.templates import TemplateRendering, locate
+from latentprog.recording.templates import TemplateRendering, locate, stopped_clock
 from latentprog.recording.tokenizing import NOTHING, Codec, Tokenized
 from latentprog.trajectories import Message, RecordedTokens, Trajectory
 from latentprog.trajectories.tokens import common_prefix_length, vocabulary_hash
@@ -99,12 +100,17 @@ class Planner:
         described = repr([template, sorted(self.options.items())])
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
-    def plan(self, run: Trajectory, rule: RowRule) -> Plan:
-        """Plan a run up to the token limit. Nothing past the limit is rendered."""
+    @property
+    def is_dated(self) -> bool:
+        """Whether the template asks for the time."""
+        return "strftime_now" in str(self.template or self.codec.tokenizer.chat_template)
+
+    def plan(self, run: Trajectory, rule: RowRule, date: datetime | None = None) -> Plan:
+        """Plan a run up to the token limit, with a template that is told that it is `date`."""
         contents = run.contents
         try:
             rendering = self._rendering(contents, rule.tokens)
-            steps, texts, read, was_cut = self._rows(contents, rendering, rule)
+            steps, texts, read, was_cut = self._rows(contents, rendering, rule, date)
         except ValueError as error:
             raise ValueError(f"Cannot record run {run.id!r}: {error}") from error
         info = RunInfo(
@@ -117,7 +123,7 @@ class Planner:
         return Plan(info, steps, texts, read)
 
     def _rows(
-        self, contents: Contents, rendering: Rendering, rule: RowRule
+        self, contents: Contents, rendering: Rendering, rule: RowRule, date: datetime | None
     ) -> tuple[list[_PlannedStep], list[str], list[int], bool]:
         if rule.drop_reasoning and rendering == "template":
             messages = tuple(dataclasses.replace(m, reasoning=None) for m in contents.messages)
@@ -127,11 +133,12 @@ class Planner:
         texts: list[str] = []
         read: list[int] = []
         previous, n_counted = NOTHING.ids, 0
-        for step, (prompt, reply) in enumerate(self._turns(contents, rendering)):
+        turns = self._turns(contents, rendering, rule.max_tokens, date)
+        for step, (prompt, reply) in enumerate(turns):
             whole = np.concatenate([prompt, reply.ids])
             ids = whole[: rule.max_tokens]
             tokens = np.arange(len(ids) - len(prompt))
-            if rule.visible_only:
+            if rule.visible_only and len(tokens):
                 tokens = tokens[_is_visible(replies, step, reply)[tokens]]
             picked = tokens[-n_counted % rule.stride :: rule.stride]
             n_counted += len(tokens)
@@ -147,7 +154,7 @@ class Planner:
         return steps, texts, read, False
 
     def _turns(
-        self, contents: Contents, rendering: Rendering
+        self, contents: Contents, rendering: Rendering, limit: int | None, date: datetime | None
     ) -> Iterator[tuple[np.ndarray, Tokenized]]:
         if rendering != "template" and contents.tokens:
             ids = NOTHING.ids
@@ -157,7 +164,13 @@ class Planner:
                 ids = np.concatenate([prompt, reply.ids])
                 yield prompt, reply
         elif _replies(contents):
-            yield from TemplateRendering(self.codec, contents, self.template, self.options).turns()
+            template = self.template
+            if date and self.is_dated:
+                chosen = self.codec.tokenizer.get_chat_template(
+                    template, list(contents.tools) or None
+                )
+                template = stopped_clock(date) + chosen
+            yield from TemplateRendering(self.codec, contents, template, self.options).turns(limit)
 
     def _rendering(self, contents: Contents, source: TokenSource) -> Rendering:
         tokens = contents.tokens

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from torch import nn
 
-from latentprog._arguments import as_int
+from latentprog._arguments import as_int, check_id
 from latentprog._files import PathLike, as_path
 from latentprog.cluster import RayCluster, Shard
 from latentprog.recording.checks import as_indices, check_finite, check_vocabulary
@@ -18,6 +18,7 @@ from latentprog.recording.forward import ChunkSize, Forward
 from latentprog.recording.handle import ModelHandle
 from latentprog.recording.loading import Tokenizer
 from latentprog.recording.models import Model, ResidualStream
+from latentprog.recording.origin import Origin
 from latentprog.recording.planning import Planner, RowRule, TokenSource
 from latentprog.recording.pooling import span_means
 from latentprog.recording.prefixes import Context, read_contexts
@@ -213,6 +214,9 @@ class ActivationRecorder:
         runs = TrajectoryDataset(runs)
         if not (runs or runs.shard):
             raise ValueError("There are no runs to record: the data set is empty.")
+        for run in runs:
+            check_id("run", run.id)
+            check_id("task", run.task_id)
         if too_long not in get_args(TooLong):
             raise ValueError(f"too_long must be one of {get_args(TooLong)}, not {too_long!r}.")
         stride = as_int("stride", stride, 1)
@@ -223,7 +227,7 @@ class ActivationRecorder:
             self._handle.for_workers() if cluster else self._handle,
             self._row_layers,
             self._chunk_size,
-            self._planner,
+            Planner(self.tokenizer, *self._template),
             RowRule(stride, tokens, visible_only, drop_reasoning, min(limits, default=None)),
             as_path(path),
         )
@@ -233,9 +237,9 @@ class ActivationRecorder:
     def _forward(self) -> Forward:
         return Forward(self.stream, self._row_layers, self._chunk_size)
 
-    @cached_property
-    def _planner(self) -> Planner:
-        return Planner(self.tokenizer, *self._template)
+    def _origin(self, layers: Sequence[int]) -> Origin:
+        """What the model computes at these layers now."""
+        return Origin.of(self.stream, self.tokenizer, Forward(self.stream, layers, None).states)
 
     def _checked_ids(self, token_ids: Any, what: str) -> Int[np.ndarray, " token"]:
         if isinstance(token_ids, str | Mapping):

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from latentprog._arguments import check_id
 from latentprog._files import StoredFormat, atomic_path
 from latentprog.trajectories.trajectory import Contents
 
@@ -64,6 +65,7 @@ class Header(BaseModel, frozen=True):
 
 def file_name(run_id: str) -> str:
     """A readable name. The digest keeps apart ids that are long or differ only in case."""
+    check_id("run", run_id)
     digest = hashlib.sha256(run_id.encode()).hexdigest()[:16]
     return f"{quote(run_id, safe='')[:LONGEST_NAME]}.{digest}{SUFFIX}"
 

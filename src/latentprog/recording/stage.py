@@ -1,18 +1,23 @@
 """A recording: find what is left to do, check all of it, then record task by task."""
 
 import dataclasses
+import logging
 import shutil
 import sys
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from filelock import FileLock
 from tqdm.auto import tqdm
 
 from latentprog._provenance import as_stored
@@ -22,6 +27,7 @@ from latentprog.cluster.stage import Stage, Workers
 from latentprog.recording.checks import check_vocabulary, dtype_name
 from latentprog.recording.forward import ChunkSize, Forward
 from latentprog.recording.handle import ModelHandle
+from latentprog.recording.origin import Origin, disagreement
 from latentprog.recording.planning import Plan, Planner, RowRule
 from latentprog.recording.prefixes import read_contexts
 from latentprog.recording.run_files import DamagedFileError, RunInfo
@@ -67,20 +73,23 @@ class RecordingStage(Stage):
                 progress=progress,
             ) as workers,
         ):
-            settings = workers.ask(self.settings)
+            settings, origin = workers.ask(self.describe)
+            origin = origin.model_copy(update={"date": datetime.now()})
             todo = list(runs)
             if (self.path / SETTINGS_FILE).exists():
                 store = ActivationStore.open(self.path)
                 if store.settings.options is None and len(store):
                     raise ValueError(f"{store.path} holds rows made elsewhere. Use another folder.")
                 store.settings.check_agrees(settings, store.path)
-                if not (todo := self._unrecorded(workers, store, runs, too_long)):
+                todo = self._unrecorded(workers, store, runs, too_long)
+                origin = self._continued(workers, store, runs, origin)
+                if not todo:
                     return store
 
             # Someone is there to mend a local call at once. A job in a queue should do what it can.
             later = failures if cluster or runs.shard else None
-            by_id = {run.id: run for run in todo}
-            plans = workers.map(self.plan, by_id, "Rendering", groups=task_of, failures=later)
+            render = partial(workers.map, self.plan, groups=task_of, failures=later)
+            plans = render({run.id: (run, origin.date) for run in todo}, "Rendering")
             long = [plan.info for plan in plans.values() if plan.info.cut_at]
             if long and too_long == "error":
                 ids, limit = [info.run_id for info in long], self.rule.max_tokens
@@ -94,6 +103,11 @@ class RecordingStage(Stage):
                 later.add(errors, f"{len(ids)} runs are too long.")
 
             store = ActivationStore.create(self.path, exist_ok=True, **settings.known())
+            if (date := self._settled(store, origin).date) != origin.date and self.planner.is_dated:
+                # Another shard has started the store meanwhile.
+                plans = render(
+                    {run.id: (run, date) for run in todo if run.id in plans}, "Rendering"
+                )
             for info in long if too_long != "truncate" else ():
                 del plans[info.run_id]
                 if too_long == "skip":
@@ -128,11 +142,70 @@ class RecordingStage(Stage):
         store.check_matches(runs[run_id] for run_id in held)
         return [run for run in runs if run.id not in held]
 
+    def _continued(
+        self, workers: Workers, store: ActivationStore, runs: TrajectoryDataset, origin: Origin
+    ) -> Origin:
+        """Refuse a model that did not make the stored rows. The result has the store's date."""
+        stored = Origin.load(self.path)
+        if stored:
+            origin.check_continues(stored, self._refusal)
+            origin = origin.model_copy(update={"date": stored.date})
+            if not (stored.is_hooked or origin.is_hooked):
+                return origin
+        elif len(store):
+            started = datetime.fromtimestamp((self.path / SETTINGS_FILE).stat().st_mtime)
+            origin = origin.model_copy(update={"date": started})
+        else:
+            return origin
+        # Hooks may act on any token, and release 0.2 kept no origin, so a run is recorded again.
+        held = (run for run in runs if run.id in store and (run.messages or run.tokens))
+        positions = {run.id: store.positions(run.id) for run in islice(held, 20)}
+        ends = {run_id: own.max() for run_id, own in positions.items() if len(own)}
+        if ends:
+            run_id = min(ends, key=ends.__getitem__)
+            job = {run_id: (runs[run_id], origin.date)}
+            if share := workers.map(self.record_again, job, "Comparing")[run_id]:
+                raise ValueError(
+                    f"{self._refusal}: the rows of run {run_id!r} now come out {share:.1%} "
+                    "different, as other weights, hooks or another date in the chat template make "
+                    "them. Use the same model to resume, or another folder."
+                )
+            with suppress(OSError):  # A finished store may be read-only.
+                self._settled(store, origin, is_shown=True)
+        elif stored is None:
+            doubt = (
+                f"The store at {self.path} does not say what computed its rows, and none of its "
+                "runs was given, so only a sample of the weights can be compared. Pass one too."
+            )
+            if origin.is_hooked:
+                raise ValueError(doubt)
+            logging.getLogger("latentprog").warning(doubt)
+        return origin
+
+    def _settled(self, store: ActivationStore, origin: Origin, is_shown: bool = False) -> Origin:
+        """The store's origin. Ours becomes it if there are no rows, or it `is_shown` to fit."""
+        with FileLock(self.path / "locks" / "settings"):
+            if stored := Origin.load(self.path):
+                origin.check_continues(stored, self._refusal)
+            elif is_shown or not len(store):
+                origin.save(self.path)
+        return stored or origin
+
+    @property
+    def _refusal(self) -> str:
+        return f"The store at {self.path} came from another computation"
+
     def start(self) -> None:
         stream = self.handle.stream
         self._forward = Forward(stream, self.layers, self.chunk_size)
-        # A pass over one token: the stream's dtype need not be that of the weights.
-        sample = self._forward.read(np.zeros((1, 1), int), torch.clone)[-1]
+        passes: list[torch.Tensor] = []
+
+        def states(ids: np.ndarray) -> torch.Tensor:
+            passes.append(self._forward.states(ids))
+            return passes[0]
+
+        self._origin = Origin.of(stream, self.planner.codec.tokenizer, states)
+        sample = passes[0]  # The stream's dtype need not be that of the weights.
         options: dict[str, Any] = dataclasses.asdict(self.rule) | {
             "chat_template": self.planner.template_hash,
             "rope": getattr(stream.config, "rope_parameters", None),
@@ -140,7 +213,7 @@ class RecordingStage(Stage):
         self._settings = StoreSettings(
             model=stream.name,
             revision=self.handle.revision,
-            model_fingerprint=stream.fingerprint,
+            model_fingerprint=self._origin.model_fingerprint,
             tokenizer=self.planner.codec.tokenizer.name_or_path or None,
             vocabulary_hash=self.planner.vocabulary_hash,
             layers=tuple(self.layers),
@@ -150,8 +223,19 @@ class RecordingStage(Stage):
             options=as_stored(options),
         )
 
-    def settings(self, _: None) -> StoreSettings:
-        return self._settings
+    def describe(self, _: None) -> tuple[StoreSettings, Origin]:
+        return self._settings, self._origin
+
+    def record_again(self, job: tuple[Trajectory, datetime | None]) -> float:
+        """By what share a stored run's rows come out differently now, beyond rounding."""
+        plan, store = self.plan(job), ActivationStore.open(self.path)
+        run_id = plan.info.run_id
+        if not np.array_equal(plan.row_positions, store.positions(run_id)):
+            return 1.0
+        parts = dict(read_contexts(self._forward, plan.contexts()))
+        again = torch.cat([parts[index] for index in sorted(parts)], dim=1)
+        stored = torch.stack([store.rows(run_id, layer) for layer in self.layers])
+        return disagreement(stored, again, self._origin.is_half)
 
     def verify(self, run_id: str) -> RunInfo | Path:
         """How a stored run was recorded, or the path of its file if that is damaged."""
@@ -160,8 +244,9 @@ class RecordingStage(Stage):
         except DamagedFileError as error:
             return error.path
 
-    def plan(self, run: Trajectory) -> Plan:
-        plan = self.planner.plan(run, self.rule)
+    def plan(self, job: tuple[Trajectory, datetime | None]) -> Plan:
+        run, date = job
+        plan = self.planner.plan(run, self.rule, date)
         for step in plan.steps:
             check_vocabulary(step.added, self._forward.stream.config, f"Run {run.id!r}")
         return plan
@@ -182,6 +267,8 @@ class RecordingStage(Stage):
     def _store(self) -> ActivationStore:
         store = ActivationStore.open(self.path)
         store.settings.check_agrees(self._settings, self.path)  # nodes may differ
+        if stored := Origin.load(self.path):
+            self._origin.check_continues(stored, self._refusal)
         return store
 
     def _record_together(self, plans: Sequence[Plan]) -> None:

@@ -1,7 +1,11 @@
 """Each step's prompt and reply, as the model's chat template writes them."""
 
+import os
 import re
+from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +18,7 @@ from latentprog.trajectories.trajectory import Contents
 Chat = list[dict[str, Any]]
 
 MARKER = "latentprog0marker"
+FIRST_STRETCH, WINDOW_STEPS = 32, 3
 OTHER_TEMPLATE = "Use the model that made the run, or pass a template that can, as chat_template=."
 
 
@@ -31,6 +36,7 @@ class TemplateRendering:
         self.codec = codec
         self.messages = contents.messages
         self.chat = list(_as_dicts(self.messages))
+        self.steps = [i for i, message in enumerate(self.messages) if message.role == "assistant"]
         self.options: dict[str, Any] = {
             "chat_template": template,
             "tools": list(contents.tools) or None,
@@ -39,37 +45,96 @@ class TemplateRendering:
             self.options["enable_thinking"] = True
         self.options |= options
 
-    def turns(self) -> Iterator[tuple[np.ndarray, Tokenized]]:
-        """Yield the ids of each step's prompt, and its reply up to the end-of-turn token."""
-        steps = [i for i, message in enumerate(self.messages) if message.role == "assistant"]
-        after_turn = self._after_turn(self.chat[: steps[0]])
+    def turns(self, limit: int | None = None) -> Iterator[tuple[np.ndarray, Tokenized]]:
+        """Yield the ids of each step's prompt, and its reply up to the end-of-turn token.
+
+        Only the first `limit` ids of a step's context are sure to be there.
+        """
+        after_turn = self._after_turn(self.chat[: self.steps[0]])
+        encode = partial(self.codec.encode, limit=limit)
         latest, seen = NOTHING, 0
-        for step, index in enumerate(steps):
-            prompt = self.codec.encode(self._render(self.chat[:index], prompt=True), latest)
-            text = self._reply(index, prompt.text).removesuffix(after_turn)
+        for step, (before, text) in enumerate(self._texts()):
+            index, prompt = self.steps[step], encode(before, latest)
+            if limit and len(prompt.ids) > limit:
+                yield prompt.ids, NOTHING
+                return
+            text = text.removesuffix(after_turn)
             if dropped := _dropped(self.messages[seen : index + 1], prompt.text, text):
                 raise ValueError(f"at step {step}, the chat template drops {dropped}")
-            latest, seen = self.codec.encode(prompt.text + text, prompt), index + 1
+            latest, seen = encode(prompt.text + text, prompt), index + 1
             length = len(prompt.ids)
             if common_prefix_length(prompt.ids, latest.ids) == length:
                 offsets = latest.offsets[length:] - len(prompt.text)
                 yield prompt.ids, Tokenized(text, latest.ids[length:], offsets)
             else:  # The reply's start merged with the prompt's end, which no model can write.
-                yield prompt.ids, self.codec.encode(text)
+                yield prompt.ids, encode(text)
 
-    def _reply(self, index: int, prompt: str) -> str:
+    def _texts(self) -> Iterator[tuple[str, str]]:
+        """Each step's prompt and reply, in time that grows only with their number.
+
+        To render the whole history at every step is quadratic. So after the first steps, each
+        stretch is pieced together from short windows, and is kept if it ends on the true text.
+        """
+        prompt, start = "", 0
+        while start < len(self.steps):
+            stretch = range(start, min(max(2 * start, FIRST_STRETCH), len(self.steps)))
+            changes = self._changes(prompt, stretch) if start else None
+            for step in stretch:
+                if changes:
+                    kept, added, reply = changes[step - start]
+                    prompt = prompt[:kept] + added
+                else:
+                    prompt, reply = self._turn(self.chat[: self.steps[step]], step)
+                yield prompt, reply
+            start = stretch.stop
+
+    def _changes(self, prompt: str, stretch: range) -> list[tuple[int, str, str]] | None:
+        """How much each prompt keeps of the last, what it adds, and its reply; None if unsure."""
+        changes, opening = [], self.chat[: self.steps[0]]
+        try:
+            for step in stretch:
+                first = self._window_start(step)
+                old = self._render(opening + self.chat[first : self.steps[step - 1]], prompt=True)
+                new, reply = self._turn(opening + self.chat[first : self.steps[step]], step)
+                shared = _shared_length(old, new)
+                if not prompt.endswith(old[shared:]):
+                    return None
+                changes.append((len(prompt) - len(old) + shared, new[shared:], reply))
+                prompt = prompt[: changes[-1][0]] + new[shared:]
+            true = self._turn(self.chat[: self.steps[stretch[-1]]], stretch[-1])
+        except ValueError:
+            return None
+        return changes if (prompt, reply) == true else None
+
+    def _window_start(self, step: int) -> int:
+        """The first message that a step's prompt may write anew."""
+        first = step
+        # When a user speaks, templates drop the reasoning of all turns since a user last did.
+        if self._follows_user(step):
+            first = next((s for s in range(step - 1, 0, -1) if self._follows_user(s)), 0)
+        return self.steps[max(min(first, step - WINDOW_STEPS), 0)]
+
+    def _follows_user(self, step: int) -> bool:
+        return any(m["role"] == "user" for m in self.chat[self.steps[step - 1] : self.steps[step]])
+
+    def _turn(self, history: Chat, step: int) -> tuple[str, str]:
+        prompt = self._render(history, prompt=True)
+        return prompt, self._reply(history, self.steps[step], prompt)
+
+    def _reply(self, history: Chat, index: int, prompt: str) -> str:
         """What the template writes for a message after the generation prompt."""
-        whole = self._render(self.chat[: index + 1])
+        whole = self._render([*history, self.chat[index]])
         if whole.startswith(prompt):
             return whole[len(prompt) :]
         # The reply changed how the history is written. A marker shows where the history ends.
-        marked = [*self.chat[: index - 1], self.chat[index - 1] | {"content": MARKER}]
+        marked = [*history[:-1], history[-1] | {"content": MARKER}]
         _, found, opening = self._render(marked, prompt=True).rpartition(MARKER)
         turn = self._render([*marked, self.chat[index]]).rpartition(MARKER)[2]
         if found and turn.startswith(opening):
             return turn[len(opening) :]
         # The generation prompt holds something, such as an empty thought, that a turn omits.
-        cue, written = self.codec.encode(opening), self.codec.encode(turn)
+        cue = self.codec.encode(opening)
+        written = self.codec.encode(turn, limit=len(cue.ids))
         shared = common_prefix_length(cue.ids, written.ids)
         reply = turn[written.offsets[shared - 1, 1] if shared else 0 :]
         thought, content = locate(self.messages[index], reply)
@@ -102,6 +167,17 @@ class TemplateRendering:
                 f"({type(error).__name__}: {error}). {OTHER_TEMPLATE}"
             ) from error
         return text
+
+
+def stopped_clock(date: datetime) -> str:
+    """Jinja to put before a template, for which it then always is `date`.
+
+    It is a macro, since transformers hands a template no function of ours.
+    """
+    codes = [f"%{letter}" for letter in "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZ"]
+    codes += [f"%-{letter}" for letter in "dHIjmMS" if os.name == "posix"]
+    replacements = "".join(f" | replace('{code}', {date.strftime(code)!r})" for code in codes)
+    return "{% macro strftime_now(form) %}{{ form" + replacements + " }}{% endmacro %}\n"
 
 
 def locate(message: Message, reply: str) -> tuple[range | None, range | None]:
@@ -138,7 +214,7 @@ def _dropped(messages: Sequence[Message], prompt: str, reply: str) -> str | None
         keys = call.arguments if isinstance(call.arguments, dict) else ()
         if markup.count(call.name) < n_alike or not all(_trace_of(key) in markup for key in keys):
             return f"the tool call {call.name!r}: it cannot render tool calls. {OTHER_TEMPLATE}"
-    if any(m.role == "tool" and _trace_of(m.content) not in prompt for m in observations):
+    if any(m.role == "tool" and prompt.rfind(_trace_of(m.content)) < 0 for m in observations):
         return f"a tool's result: it cannot render tool messages. {OTHER_TEMPLATE}"
     if content is None:
         return f"the reply's content: it cannot render such a turn. {OTHER_TEMPLATE}"
@@ -148,6 +224,10 @@ def _dropped(messages: Sequence[Message], prompt: str, reply: str) -> str | None
             "To record the runs as if they had no reasoning, pass drop_reasoning=True."
         )
     return None
+
+
+def _shared_length(one: str, other: str) -> int:
+    return bisect(range(len(one)), False, key=lambda last: not other.startswith(one[: last + 1]))
 
 
 def _trace_of(text: str) -> str:

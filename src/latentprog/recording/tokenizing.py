@@ -16,9 +16,12 @@ class Tokenized:
     text: str
     ids: Int[np.ndarray, " token"]
     offsets: Int[np.ndarray, "token 2"]
+    separators: tuple[int, ...] = ()  # the positions of the codec's separators
 
 
 NOTHING = Tokenized("", np.empty(0, np.int32), np.empty((0, 2), np.int32))
+# A cut in the text changes only the tokens just before it.
+TOKENS_PAST_LIMIT = 1024
 
 
 class Codec:
@@ -39,26 +42,43 @@ class Codec:
             if token.content.strip() and not (token.normalized or token.single_word)
         ]
 
-    def encode(self, text: str, earlier: Tokenized = NOTHING) -> Tokenized:
-        """The same ids as `tokenizer(text)` gives, without added BOS or EOS."""
-        separators = np.flatnonzero(np.isin(earlier.ids, self.separators))
-        n_shared = bisect_left(
-            separators,
-            True,
-            key=lambda i: not text.startswith(earlier.text[: earlier.offsets[i, 1]]),
-        )
-        kept = separators[n_shared - 1] if n_shared else 0
-        start = earlier.offsets[kept, 0] if n_shared else 0
-        # One character for one: a lone surrogate, from a cut emoji, has no UTF-8 form.
-        tail = text[start:].encode(errors="replace").decode()
-        new = self.tokenizer(
-            tail, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
+    def encode(
+        self, text: str, earlier: Tokenized = NOTHING, limit: int | None = None
+    ) -> Tokenized:
+        """The same ids as `tokenizer(text)` gives, without added BOS or EOS.
+
+        Well past `limit` tokens, the rest of the text is left out: a tokenizer takes some hundred
+        bytes for each character.
+        """
+
+        def is_lost(position: int) -> bool:
+            return not text.startswith(earlier.text[: earlier.offsets[position, 1]])
+
+        marks = earlier.separators
+        # Most texts share all but the last few.
+        low = len(marks) - 4 if len(marks) > 4 and not is_lost(marks[-4]) else 0
+        n_shared = bisect_left(marks, True, low, key=is_lost)
+        kept = marks[n_shared - 1] if n_shared else 0
+        start = int(earlier.offsets[kept, 0]) if n_shared else 0
+        enough = len(text) if limit is None else max(limit - kept, 0) + TOKENS_PAST_LIMIT
+        length = 4 * enough
+        while True:
+            # One character for one: a lone surrogate, from a cut emoji, has no UTF-8 form.
+            tail = text[start : start + length].encode(errors="replace").decode()
+            new = self.tokenizer(
+                tail, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+            )
+            if start + length >= len(text) or len(new["input_ids"]) > enough:
+                break
+            length *= 2
+        ids = np.array(new["input_ids"], np.int32)
         offsets = np.array(new["offset_mapping"], np.int32).reshape(-1, 2) + start
+        found = kept + np.flatnonzero(np.isin(ids, self.separators))
         return Tokenized(
             text,
-            np.concatenate([earlier.ids[:kept], np.array(new["input_ids"], np.int32)]),
+            np.concatenate([earlier.ids[:kept], ids]),
             np.concatenate([earlier.offsets[:kept], offsets]),
+            marks[: max(n_shared - 1, 0)] + tuple(found.tolist()),
         )
 
     def decode(self, ids: Int[np.ndarray, " token"]) -> Tokenized:

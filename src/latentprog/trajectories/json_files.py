@@ -121,11 +121,21 @@ def read_records(path: Path) -> Generator[Record, None, None]:
             following = next(lines, None)
 
 
-def _lines(stream: io.BufferedIOBase) -> Iterator[tuple[int, int, bytes]]:
+def _lines(
+    stream: "io.BufferedReader[io.FileIO] | gzip.GzipFile",
+) -> Iterator[tuple[int, int, bytes]]:
     """Yield the number, offset and bytes of each line that is not blank."""
-    number = offset = 0
+    number = offset = blank = 0
     while line := stream.readline(MAX_VALUE_BYTES + 1):
         number += 1
         if len(line) > MAX_VALUE_BYTES or not line.isspace():
             yield number, offset, line
+        else:
+            # The blank lines that are already read go at once: a small gzip can hold millions.
+            ahead = stream.peek(1)
+            line += stream.read(ahead.rfind(b"\n", 0, len(ahead) - len(ahead.lstrip())) + 1)
+            number += line.count(b"\n") - 1
+            blank += len(line)
+            if blank > MAX_VALUE_BYTES:
+                raise ValueError(f"it holds over {MAX_VALUE_BYTES >> 20} MiB of blank lines")
         offset += len(line)

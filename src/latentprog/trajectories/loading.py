@@ -3,6 +3,7 @@
 import gzip
 import logging
 import os
+import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -36,6 +37,9 @@ _KNOWN = ", ".join([native.FORMAT.name, *(reader.NAME for reader in _READERS)])
 _UNREADABLE = (ValueError, OSError, EOFError, zlib.error)
 # What a reader's look-ups raise where a value does not have its format's shape.
 _MISSHAPEN = (KeyError, IndexError, TypeError, AttributeError)
+
+# Release 0.2 hid the runs of a task such as ".NET-3". macOS keeps its own notes in "._" files.
+_HIDDEN_RUN = re.compile(r"\.(?!_).*%2F\d+\.jsonl\.gz")
 
 _log = logging.getLogger("latentprog")
 
@@ -197,7 +201,7 @@ def _files_under(root: Path) -> list[str]:
     while folders:
         folder, prefix = folders.pop()
         for entry in sorted(os.scandir(folder), key=lambda entry: (entry.is_symlink(), entry.name)):
-            if entry.name.startswith("."):
+            if entry.name.startswith(".") and not _HIDDEN_RUN.fullmatch(entry.name):
                 continue
             if entry.is_dir():
                 if (real := os.path.realpath(entry)) not in entered:

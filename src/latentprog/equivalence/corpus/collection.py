@@ -79,9 +79,9 @@ class ProgramCorpus:
         """
         path = as_path(path)
         tasks: list[CorpusTask] = []
-        if path.is_dir() or path.suffix == ".toml":
+        if path.is_dir() or path.suffix.lower() == ".toml":
             tasks, programs = read_task_files(
-                list(path.glob("*.toml")) if path.is_dir() else [path]
+                list(path.glob("*.[tT][oO][mM][lL]")) if path.is_dir() else [path]
             )
             located = [(f"{path}, program {program.key}", program) for program in programs]
         else:
@@ -170,8 +170,9 @@ def _prepare(program: Program, place: str, seed: int, anonymize: bool) -> Progra
     try:
         if not 0 < len(source) <= MAX_SOURCE_CHARACTERS:
             raise ValueError(f"A source must have 1 to {MAX_SOURCE_CHARACTERS:,} characters.")
-        language = find_language(program.language)
-        program = replace(program, language=language.name)
+        language = find_language(program.language.strip())
+        labels = {name: label.strip() for name, label in program.key._asdict().items()}
+        program = replace(program, **labels | {"language": language.name})
         if anonymize:
             own_seed = json.dumps([seed, *program.key])
             source, call = anonymize_with_call(source, call, language, own_seed)

@@ -57,19 +57,25 @@ class _TaskFile(_Table):
 
 def read_task_files(paths: Sequence[Path]) -> tuple[list[CorpusTask], list[Program]]:
     """Read tasks in order of name, with the naive algorithm first in half of each category."""
-    files = {path.stem: _read(path) for path in sorted(paths)}
+    files: dict[str, _TaskFile] = {}
+    for path in sorted(paths):
+        if path.stem.strip() in files:
+            raise ValueError(f"{path} is a second file for the task {path.stem.strip()!r}.")
+        files[path.stem.strip()] = _read(path)
     by_category = defaultdict(list)
     for task_id, file in files.items():
-        by_category[file.category].append(task_id)
+        by_category[file.category.strip()].append(task_id)
     naive_first = [task_id for ids in by_category.values() for task_id in ids][::2]
 
     tasks, programs = [], []
     for task_id, file in files.items():
         ordered = sorted(file.algorithms, key=lambda a: a.naive, reverse=task_id in naive_first)
-        algorithms = tuple(Algorithm(a.name, a.complexity, a.naive) for a in ordered)
+        algorithms = tuple(Algorithm(a.name.strip(), a.complexity, a.naive) for a in ordered)
         parameters, cases = tuple(file.parameters), tuple(file.cases)
         tasks.append(
-            CorpusTask(task_id, file.description, file.category, algorithms, parameters, cases)
+            CorpusTask(
+                task_id, file.description, file.category.strip(), algorithms, parameters, cases
+            )
         )
         calls = {name: call_expression(file.call, file.parameters, name) for name in LANGUAGES}
         programs += [

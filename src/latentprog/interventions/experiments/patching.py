@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 
-from latentprog._files import PathLike
+from latentprog._files import PathLike, as_path
 from latentprog._results import Summary, column_texts
 from latentprog.cluster.jobs import map_jobs
 from latentprog.equivalence.corpus.programs import Program, ProgramKey
@@ -31,6 +32,7 @@ from latentprog.metrics import TaskBootstrap
 from latentprog.probes import ContrastivePCA
 from latentprog.recording import ActivationRecorder
 from latentprog.recording.models import Hidden, ResidualStream
+from latentprog.recording.origin import Origin, logits_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -153,9 +155,10 @@ def patching_experiment(
         sides = group_sides(torch.from_numpy(rows[training]), embeddings.labels.groups[training])
         subspace = ContrastivePCA(rank, alpha).fit(*sides)
     basis = basis_of(stream, subspace)
+    origin = Origin.of(stream, recorder.tokenizer, partial(logits_of, stream))
     settings = {
         "model": stream.name,
-        "model_fingerprint": stream.fingerprint,
+        "model_fingerprint": origin.model_fingerprint,
         "layer": int(layer),
         "rank": len(basis),
         "subspace": digest(
@@ -165,7 +168,13 @@ def patching_experiment(
         "tasks": len(by_task),
         "seed": seed,
     }
-    observed = [] if out is None else PatchingResult._claim(out, settings).to_dict("records")
+    observed = []
+    if out is not None:
+        observed = PatchingResult._claim(out, settings).to_dict("records")
+        if observed and (stored := Origin.load(as_path(out))):
+            origin.check_continues(stored, f"{out} holds another experiment")
+        else:
+            origin.save(as_path(out))
 
     def observe(program: Program) -> dict[Any, Any]:
         key = program.key

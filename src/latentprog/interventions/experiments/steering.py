@@ -157,7 +157,8 @@ def steering_experiment(
     if not any(strengths) or not all(map(math.isfinite, strengths)):
         raise ValueError(f"strengths must be finite, and not all 0; got {strengths}.")
     stream, folder, tasks = stream_of(model), as_path(out), list(tasks)
-    steps = _steps(stream, probes, name, layer, [task.id for task in tasks])
+    with stream._unchanging():
+        steps = _steps(stream, probes, name, layer, [task.id for task in tasks])
     tasks = [task for task in tasks if task.id in steps]
     settings = {
         "model": stream.name,
@@ -240,4 +241,7 @@ def _steered(
 
     stream = stream_of(model)
     changes = {step.layer: partial(change, step.layer) for step in steps.values()}
-    return Edit("steer", stream, Chooser(model, stream, "generated"), changes)
+    # The experiment's own settings cover the directions.
+    return Edit(
+        f"steer {direction} {strength:+}", stream, Chooser(model, stream, "generated"), changes, []
+    )
