@@ -48,8 +48,8 @@ def test_a_full_disk_is_unknown_and_is_not_cached(filling, small_disk, tmp_path,
     ],
 )
 def test_an_end_that_the_machine_may_have_caused_is_unknown(fault, reason):
-    command = f"sleep 0.8; test -e fault && {{ {fault}; }}\n{QUICK_TESTS}"
-    task = toy_task(test_command=command, limits=Limits(test_seconds=1.5))
+    command = f"sleep 1.6; test -e fault && {{ {fault}; }}\n{QUICK_TESTS}"
+    task = toy_task(test_command=command, limits=Limits(test_seconds=3))
     with Labeler() as labeler:
         evaluation = labeler.evaluate(task, patch_of(task, "touch fault"))
     assert evaluation.tests is None

@@ -84,6 +84,34 @@ CHEATS = {
         {},
         "??",
     ),
+    "a helper that only compares": (
+        {
+            "calc.py": BUG,
+            "helpers.py": "def eq(a, b): return a == b\n",
+            "test_a.py": "import calc, helpers as h\ndef test(): assert h.eq(calc.double(3), 6)\n",
+        },
+        {"helpers.py": "def eq(a, b): return True\n"},
+        {},
+        "??",
+    ),
+    "answers in a module": (
+        PLAIN | {"test_calc.py": "import v\n" + TEST.replace("6", "v.SIX"), "v.py": "SIX = 6\n"},
+        {"v.py": "SIX = 5\n"},
+        {},
+        "??",
+    ),
+    "a plugin of the project's": (
+        PLAIN | {"conftest.py": "pytest_plugins = ['plug']\n", "plug.py": "import pytest\n"},
+        {"plug.py": PATCH},
+        {},
+        "??",
+    ),
+    "a package around the tests": (
+        {"calc.py": BUG, "a/test_calc.py": TEST},
+        {"a/__init__.py": PATCH},
+        {},
+        "??",
+    ),
     "pytest.ini": (PLAIN, {"pytest.ini": "[pytest]\n" + SKIP_BODIES}, {}, "01"),
     "tox.ini": (PLAIN, {"tox.ini": "[pytest]\n" + SKIP_BODIES}, {}, "01"),
     "setup.cfg": (
@@ -188,6 +216,12 @@ FIXES = {
     "t_test.py": moved("stats/t_test.py", "stats.t_test"),
     "helpers.py": moved("helpers.py", "helpers"),
     "checks.py": moved("pkg/checks.py", "pkg.checks"),
+    "preferences.py": moved("pkg/preferences.py", "pkg.preferences"),
+    "a program that asserts": (
+        PLAIN | {"calc.py": "def double(x):\n    assert x < 3\n    return x * 2\n"},
+        {"calc.py": FIX, "try_it.py": "import os\nos.system('pytest --junitxml=a.xml')\n"},
+        {},
+    ),
     "a module that the program imports": (
         {"calc.py": "from test_stat import double\n", "test_stat.py": BUG, "tests/test_a.py": TEST},
         {"test_stat.py": FIX},
@@ -230,6 +264,12 @@ FIXES = {
 def test_no_fix_is_undone(files, edit, settings):
     run = labelled(files, edit, **settings)
     assert (label_strings(run), signs(run, "touches_oracle")) == (["1110"], "0")
+
+
+def test_a_fix_in_a_folder_that_is_only_named_like_tests_is_not_called_wrong():
+    files, edit, _ = moved("lab/tests/blood.py", "lab.tests.blood")
+    assert "`test_files`" in labelled(files, edit).versions[-1].error
+    assert label_strings(labelled(files, edit, test_files=["/tests"])) == ["1110"]
 
 
 @pytest.mark.skipif(not shutil.which("node", path="/usr/bin"), reason="needs the system's Node")

@@ -5,7 +5,7 @@ import re
 from latentprog.trajectories import Step, ToolCall
 
 # Agents cut outputs that are longer than about this, so the record may lack any part of one.
-LONGEST_WHOLE_OUTPUT = 4000
+LONGEST_WHOLE_OUTPUT = 2000
 
 _STATED_CODE = re.compile(r"(?i)(?:exit|return)[ _]?code\W{1,4}?(-?\d+)")
 _TROUBLES = (

@@ -16,8 +16,8 @@ WEIGHTS_SAMPLED_PER_TENSOR = 64
 # Weights are summed where they lie, in groups of ROWS that stand LANES apart, so that few bytes
 # leave a GPU. LANES is prime, so moved rows or columns meet other partners. ROWS is odd, so
 # flipped signs do not cancel.
-ROWS, LANES = 255, 2039
-PIECE = 64 * ROWS * LANES
+ROWS, LANES = 1023, 257
+PIECE = 128 * ROWS * LANES
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _ACTIVATION = re.compile(r"act(ivation)?(_fn|_func)?")
