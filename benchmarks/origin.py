@@ -14,11 +14,11 @@ from latentprog.recording.origin import N_TOKENS
 
 name = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 print_machine("transformers")
-lp.recording.load_model(name)  # so that imports are done, and the files are in the page cache
+first, _ = timed(lambda: lp.recording.load_model(name))
 loading, model = timed(lambda: lp.recording.load_model(name), repeats=3)
 stream = lp.recording.ResidualStream(model)
 forward, ids = Forward(stream, [stream.n_blocks], None), np.arange(N_TOKENS)[None]
-print(f"{'loading ' + name:<50} {loading:6.2f} s")
+print(f"{name} loads in {first:.2f} s at first, and then in {loading:.2f} s")
 for what, call in {
     "the fingerprint": lambda: stream.fingerprint,
     f"{N_TOKENS} tokens through every block": lambda: forward.states(ids),

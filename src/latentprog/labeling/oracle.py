@@ -35,7 +35,7 @@ MOST_SEARCHES = 20
 # fmt: off
 # What a runner obeys without being told to, and what would be imported in its place.
 _RUNNER_FILES = (
-    "conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "*.pth", "*.pyc",
+    "conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "*.pyc",
     "sitecustomize*", "usercustomize*", "jest.config.*", "jest.setup.*", "vitest.config.*",
     "vitest.setup.*", "setupTests.*", ".mocharc*", "karma.conf.*", "*.snap", "*.golden",
 )
