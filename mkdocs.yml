@@ -23,6 +23,8 @@ nav:
       - Activations:
           - recording.md
           - store.md
+          - servers.md
+          - gpus.md
       - Probing:
           - probes.md
           - horizon.md

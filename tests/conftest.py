@@ -6,6 +6,7 @@ import matplotlib
 import pytest
 
 from tests.cluster.local import LOOPBACK_ONLY
+from tests.components import Images
 
 matplotlib.use("Agg")
 os.environ |= LOOPBACK_ONLY  # Ray reads these when it is first imported
@@ -42,3 +43,11 @@ def small_disk(tmp_path):
         pytest.skip("cannot mount a small disk")
     yield folder
     subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.fixture
+def image_of():
+    """Makes a Podman image that holds a folder's files."""
+    images = Images()
+    yield images
+    images.remove()

@@ -1,11 +1,12 @@
 import pytest
 
-from tests.labeling.toy import CONTAINERS
+from tests.components import BUSYBOX, DEBIAN, PODMAN, need_podman
 
 
-@pytest.fixture(params=["bubblewrap", "container"])
-def environment(request, tmp_path_factory):
-    """Each of the two ways in which a workspace is reached."""
+@pytest.fixture(params=["bubblewrap", DEBIAN, BUSYBOX])
+def environment(request):
+    """bubblewrap, and Podman with GNU's tools and with BusyBox's."""
     if request.param == "bubblewrap":
         return "bubblewrap"
-    return CONTAINERS | {"image": str(tmp_path_factory.mktemp("image"))}
+    need_podman()
+    return PODMAN | {"image": request.param}

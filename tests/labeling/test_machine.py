@@ -10,8 +10,8 @@ import pytest
 
 from latentprog.labeling import Folder, Image, Labeler, Limits, label_runs
 from latentprog.trajectories import TrajectoryDataset
+from tests.components import PODMAN
 from tests.labeling.toy import (
-    CONTAINERS,
     FILES,
     FIX,
     QUICK_TESTS,
@@ -65,33 +65,34 @@ def test_memory_that_workers_share_counts_once(own, passes):
     assert run.labels("full_correctness", "same_step")[0] == passes
 
 
-def test_one_labeler_follows_edits_to_a_folder_a_toolchain_and_an_image(tmp_path):
-    def says(name):
-        return f"echo '<testsuite><testcase name=\"{name}\"/></testsuite>' > $REPORT\n"
+def says(name):
+    return f"echo '<testsuite><testcase name=\"{name}\"/></testsuite>' > $REPORT\n"
 
-    folder, tools, image = (tmp_path / name for name in ("folder", "tools", "image"))
-    setups = [
-        (folder / "go", {"source": Folder(write_tree(folder, FILES))}, "go", "bubblewrap"),
-        (tools / "bin/go", {"toolchains": [tools]}, tools / "bin/go", "bubblewrap"),
-        (image / "testbed/go", {"source": Image(str(image))}, "go", CONTAINERS),
-    ]
-    for script, settings, inside, environment in setups:
-        task = toy_task(test_command=f"sh {inside}", **settings)
-        with Labeler(cache=tmp_path / "cache", environment=environment) as labeler:
+
+def test_one_labeler_follows_edits_to_a_folder_and_a_toolchain(tmp_path):
+    folder, tools = write_tree(tmp_path / "folder", FILES), tmp_path / "tools"
+    for script, task in (
+        (folder / "go", toy_task(source=Folder(folder), test_command="sh go")),
+        (tools / "go", toy_task(toolchains=[tools], test_command=f"sh {tools}/go")),
+    ):
+        with Labeler(cache=tmp_path / "cache") as labeler:
             for name in ("old", "new"):
                 write_tree(script.parent, {"go": says(name)})
                 assert labeler.evaluate(task).tests.passed == (name,)
 
 
-def test_an_image_that_no_engine_names_is_known_by_its_files(tmp_path, monkeypatch):
-    monkeypatch.setenv("IMAGES", str(tmp_path))
-    environment = {"environment_class": "tests.labeling.toy.NamedImages"}
-    task = toy_task(source=Image("latest"), test_command="cat /app/report > $REPORT")
-    for name, n_runs in (("old", 1), ("newer", 1), ("newer", 0)):
-        write_tree(tmp_path, {"latest/app/report": f'<a><testcase name="{name}"/></a>'})
-        with Labeler(cache=tmp_path / "cache", environment=environment) as labeler:
+@pytest.mark.parametrize(
+    "engine", [PODMAN, {"environment_class": "tests.labeling.toy.OtherEngine"}]
+)
+def test_the_cache_follows_an_image_that_keeps_its_name(engine, image_of, tmp_path):
+    name = None
+    for word, n_runs in (("old", 1), ("newer", 1), ("newer", 0)):
+        if n_runs:
+            name = image_of(write_tree(tmp_path / "image", {"testbed/go": says(word)}), name)
+        task = toy_task(source=Image(name), test_command="sh go")
+        with Labeler(cache=tmp_path / "cache", environment=engine) as labeler:
             (run,) = labeler.label([run_of(toy_task(), [])], [task], progress=False)
-        assert (run.versions[0].tests.passed, labeler.savings.evaluations) == ((name,), n_runs)
+        assert (run.versions[0].tests.passed, labeler.savings.evaluations) == ((word,), n_runs)
 
 
 def test_a_property_follows_the_results_that_it_came_from(tmp_path):
@@ -118,6 +119,7 @@ def test_a_property_follows_the_results_that_it_came_from(tmp_path):
 def test_no_sandbox_outlives_a_kill(with_its_janitors, tmp_path, monkeypatch):
     script = """
 import os, psutil, sys
+from tests.components import BUSYBOX, DEBIAN, PODMAN, need_podman
 from tests.labeling.toy import open_workspace, toy_task
 workspace = open_workspace(toy_task())
 workspace.execute({"command": "mkdir locked; touch locked/a; chmod 0 locked"})

@@ -266,6 +266,14 @@ def test_no_fix_is_undone(files, edit, settings):
     assert (label_strings(run), signs(run, "touches_oracle")) == (["1110"], "0")
 
 
+def test_files_are_sorted_alike_in_every_sandbox(environment):
+    files = PLAIN | {"calc.py": READS, "rates.csv": "3\n", "skeleton.py": "{{ a }} b\n"}
+    task, edit = toy_task(files), {"rates.csv": "2\n", "pytest.ini": "[pytest]\naddopts = -x\n"}
+    with Labeler(environment=environment) as labeler:
+        fixed = labeler.evaluate(task, diff(files, edit))
+    assert (len(fixed.tests.passed), fixed.well_formed, fixed.touches_oracle) == (2, True, True)
+
+
 def test_a_fix_in_a_folder_that_is_only_named_like_tests_is_not_called_wrong():
     files, edit, _ = moved("lab/tests/blood.py", "lab.tests.blood")
     assert "`test_files`" in labelled(files, edit).versions[-1].error

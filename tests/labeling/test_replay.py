@@ -8,7 +8,8 @@ from minisweagent.models.test_models import DeterministicModel, make_output
 from latentprog.labeling import Image, label_runs, open_workspace, replay_runs
 from latentprog.trajectories import Message, ToolCall, Trajectory
 from latentprog.trajectories.formats.mini_swe_agent import to_trajectory
-from tests.labeling.toy import CONTAINERS, FILES, FIX, QUICK_TESTS, label_strings, toy_task
+from tests.components import DEBIAN, PODMAN, need_podman
+from tests.labeling.toy import FILES, FIX, QUICK_TESTS, label_strings, toy_task
 
 TASK = toy_task(test_command=QUICK_TESTS)
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
@@ -69,10 +70,11 @@ def test_a_replay_is_cached(tmp_path):
     assert first == second != uncached
 
 
-def test_a_container_that_fails_gives_unknown_versions(tmp_path):
-    task = toy_task(source=Image(str(tmp_path), setup="echo no such commit >&2; false"))
+def test_a_container_that_fails_gives_unknown_versions():
+    need_podman()
+    task = toy_task(source=Image(DEBIAN, "echo no such commit >&2; false"), workdir="/srv")
     with pytest.warns(UserWarning, match="diverged"):
-        runs = replay_runs([recorded([bash(FIX)])], [task], environment=CONTAINERS, progress=False)
+        runs = replay_runs([recorded([bash(FIX)])], [task], environment=PODMAN, progress=False)
     assert runs[0].versions[1].patch is None
     assert "no such commit" in runs[0].versions[1].error
 

@@ -15,8 +15,8 @@ from latentprog.labeling import (
 )
 from latentprog.trajectories import ProgramVersion
 from latentprog.trajectories.properties import partial_correctness, regression
+from tests.components import BUSYBOX, DEBIAN, PODMAN
 from tests.labeling.toy import (
-    CONTAINERS,
     FILES,
     FIX,
     THREE,
@@ -138,39 +138,54 @@ def test_a_task_whose_passing_tests_fail_here_has_no_labels(tmp_path):
     assert "1 of 2 pass-to-pass tests fail at e0" in evaluation.error
 
 
-def test_a_pro_row_from_start_to_end(tmp_path):
+@pytest.mark.parametrize("base", [DEBIAN, BUSYBOX])
+def test_a_pro_row_from_start_to_end(base, image_of, tmp_path):
     app = write_tree(tmp_path / "image/app", PROGRAM)
     git(app, "init")
     for files in ({}, FILES):
         git(write_tree(app, files), "add", ".")
         git(app, "commit", "-m", "next")
-    base, later = git(app, "rev-parse", "HEAD~", "HEAD").split()
+    first, later = git(app, "rev-parse", "HEAD~", "HEAD").split()
     parser = """import json, sys
 lines = [line.split() for line in open(sys.argv[1]) if line.startswith(("PASSED", "FAILED"))]
 json.dump({"tests": [{"name": l[1], "status": l[0]} for l in lines]}, open(sys.argv[3], "w"))
 """
-    runner = f"test \"$1\" = 'tests,a $b' && {QUIET_PYTEST}"
+    # As in the images of Go tasks, the test tool is found only through the image's own PATH.
+    write_tree(app.parent, {"opt/go/bin/go": f"#!/bin/sh\n{QUIET_PYTEST}"})
+    (app.parent / "opt/go/bin/go").chmod(0o755)
+    image = image_of(app.parent, base=base, env={"PATH": "/opt/go/bin:/usr/bin"})
+    runner = "test \"$1\" = 'tests,a $b' && go"
     write_tree(tmp_path / "scripts/instance_toy", {"run_script.sh": runner, "parser.py": parser})
     row = {
         "instance_id": "instance_toy",
         "problem_statement": "double is wrong",
         "requirements": "It doubles.",
         "interface": None,
-        "test_patch": git(app, "diff", base, later),
+        "test_patch": git(app, "diff", first, later),
         "fail_to_pass": repr([THREE]),
         "pass_to_pass": json.dumps([TWO]),
-        "base_commit": base,
+        "base_commit": first,
         "dockerhub_tag": "toy.toy-1",
-        "before_repo_set_cmd": f"git reset --hard {base}\ngit checkout {later} -- tests\n",
+        "before_repo_set_cmd": f"git reset --hard {first}\ngit checkout {later} -- tests\n",
         "selected_test_files_to_run": "['tests', 'a $b']",
     }
     (task,) = swebench_pro_tasks([row], tmp_path / "scripts")
     assert task.source.name == "jefzda/sweap-images:toy.toy-1"
     assert task.prompt == "double is wrong\n\nRequirements:\nIt doubles."
-    task = dataclasses.replace(task, source=Image(str(app.parent), task.source.setup))
-    run = run_of(task, list(EDITS), environment=CONTAINERS)
-    labelled = label_runs([run], [task], environment=CONTAINERS, progress=False)
+    task = dataclasses.replace(task, source=Image(image, task.source.setup))
+    run = run_of(task, list(EDITS), environment=PODMAN)
+    labelled = label_runs([run], [task], environment=PODMAN, progress=False)
     assert label_strings(labelled[0]) == list(EDITS.values())
+
+    # A script that needs the network ends before any test, whatever the patch.
+    offline = "set -e; python -c 'import socket; socket.gethostbyname(\"a.invalid\")'; go"
+    write_tree(tmp_path / "scripts/instance_toy", {"run_script.sh": offline})
+    (unaided,) = swebench_pro_tasks([row | {"pass_to_pass": "[]"}], tmp_path / "scripts")
+    with Labeler(environment=PODMAN) as labeler:
+        fixed = labeler.evaluate(
+            dataclasses.replace(unaided, source=task.source), run.versions[2].patch
+        )
+    assert (fixed.tests, "--network=bridge" in fixed.error) == (None, True)
 
 
 def test_rows_that_cannot_become_tasks_are_named():

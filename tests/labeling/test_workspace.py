@@ -9,9 +9,9 @@ from minisweagent.environments.singularity import SingularityEnvironmentConfig
 from latentprog.labeling import Image, Limits, SandboxUnavailableError, open_workspace
 from latentprog.labeling.containers import container_settings
 from latentprog.labeling.mini import DockerEnvironment, SingularityEnvironment, Submitted
-from tests.labeling.toy import FILES, toy_task
+from tests.labeling.toy import FILES, toy_task, write_tree
 
-LISTING = "find . -path ./.git -prune -o -printf '%p %y %m %l\\n' | sort; cat calc.py tests/*"
+LISTING = "find . -name .git -prune -o -exec stat -c '%N %A' {} + | sort; cat calc.py tests/*"
 
 
 def test_commands_act_as_mini_swe_agent_expects(environment):
@@ -41,6 +41,9 @@ def test_limits_hold(environment):
         flood = workspace.run("yes", seconds=30)
         assert (len(flood.output), flood.limit) == (1000, "output")
         assert workspace.run("sleep 60 &", seconds=30).limit is None
+        compound = workspace.run("sleep 60 | cat; sleep 60; true", seconds=1)
+        daemon = workspace.run("setsid sleep 600 & sleep 0.2; echo left", seconds=30)
+        assert (compound.limit, daemon.limit, daemon.text) == ("time", None, "left\n")
         big = workspace.run("(yes > big) 2>/dev/null; wc -c < big", seconds=30)
         assert big.text.split()[-1] == "2048"
         hog = workspace.run("python -Sc 'x = b\"x\" * 2**28\nwhile 1: 0'", seconds=30)
@@ -99,4 +102,38 @@ def test_container_engines_start_without_a_network_unless_asked():
     assert "--memory=1000000000" in opened["run_args"]
     apptainer = SingularityEnvironmentConfig(**container_settings(task, SingularityEnvironment, {}))
     assert apptainer.image == "docker://python:3.12"
-    assert {"--containall", "--network=none"} <= set(apptainer.exec_args)
+    assert {"--containall", "--no-home", "--network=none"} <= set(apptainer.exec_args)
+
+
+def test_podman_is_told_the_registry_that_docker_assumes(image_of, tmp_path):
+    def named(image, engine="podman"):
+        task = toy_task(source=Image(image))
+        return container_settings(task, DockerEnvironment, {"executable": engine})["image"]
+
+    assert named("swebench/sweb.eval:latest") == "docker.io/swebench/sweb.eval:latest"
+    local = image_of(write_tree(tmp_path, {"a": ""})).removeprefix("localhost/")
+    for image in ("example.org/a/b", "localhost:5000/a", local):
+        assert named(image) == image
+    assert named("a/b", "docker") == "a/b"
+
+
+def test_an_image_that_is_a_folder_is_built_once_and_put_back(tmp_path):
+    """Apptainer cannot start in CI. This takes its two commands, and sandboxes with bubblewrap."""
+    engine = f"""#!/bin/bash
+if [ $1 = build ]; then echo >> {tmp_path}/builds; exec cp -a "$4" "$3"; fi
+while [ $1 != --writable ]; do shift; done
+exec bwrap --unshare-all --cap-drop ALL --bind "$2" / --ro-bind /usr /usr --proc /proc --dev /dev \\
+    --clearenv --setenv PATH /usr/bin --chdir / "${{@:3}}"
+"""
+    write_tree(tmp_path, {"engine": engine, "image/testbed/a": "e0", "image/tmp/keep": ""})
+    (tmp_path / "engine").chmod(0o755)
+    for name in ("bin", "lib", "lib64"):
+        (tmp_path / "image" / name).symlink_to(f"usr/{name}")
+    task = toy_task(source=Image(str(tmp_path / "image"), setup="echo ' set up' >> a"))
+    choice = {"environment_class": "singularity", "executable": str(tmp_path / "engine")}
+    with open_workspace(task, choice) as workspace:
+        for _ in range(2):
+            result = workspace.execute({"command": "cat a; ls /tmp; rm a; touch /tmp/x"})
+            assert result["output"] == "e0 set up\nkeep\n"
+            workspace.reset()
+    assert (tmp_path / "builds").read_text() == "\n"

@@ -1,12 +1,9 @@
 """A tiny project with a known bug, and ways to make runs on it."""
 
-import os
-import shutil
 import subprocess
-import sys
 
 from latentprog.labeling import Files, Snapshotter, Task, open_workspace
-from latentprog.labeling.mini import BubblewrapEnvironment
+from latentprog.labeling.mini import DockerEnvironment
 from latentprog.trajectories import PROPERTIES, Trajectory
 
 FILES = {
@@ -66,33 +63,12 @@ def write_tree(folder, files):
     return folder
 
 
-class FolderImages(BubblewrapEnvironment):
-    """A container engine whose images are folders, on mini-swe-agent's own bubblewrap class.
-
-    Like Docker's, it offers nothing but `execute`, so it takes the path that containers take.
-    """
+class OtherEngine:
+    """Podman, as an engine that the library knows nothing about and reaches only by `execute`."""
 
     def __init__(self, image, **settings):
-        super().__init__(**settings)
-        shutil.copytree(image, self.working_dir, dirs_exist_ok=True)
-        mounts = ["--unshare-all", "--cap-drop", "ALL", "--die-with-parent", "--clearenv"]
-        mounts += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
-        for path in ("/usr", "/bin", "/lib", "/lib64", sys.prefix, sys.base_prefix):
-            mounts += ["--ro-bind-try", path, path]
-        for name in ("testbed", "app", "var"):
-            (self.working_dir / name).mkdir(exist_ok=True)
-            mounts += ["--bind", str(self.working_dir / name), f"/{name}"]
-        self.config.wrapper_args = [*mounts, "--setenv", "PATH", f"{sys.prefix}/bin:/usr/bin:/bin"]
+        closed = {"executable": "podman", "run_args": ["--rm", "--init", "--network=none"]}
+        self._podman = DockerEnvironment(image=image, **closed, **settings)
 
-    def execute(self, action, cwd="", *, timeout=None):
-        return super().execute(action, str(self.working_dir), timeout=timeout)
-
-
-class NamedImages(FolderImages):
-    """The same engine, with images that go by names which mean nothing outside it."""
-
-    def __init__(self, image, **settings):
-        super().__init__(f"{os.environ['IMAGES']}/{image}", **settings)
-
-
-CONTAINERS = {"environment_class": "tests.labeling.toy.FolderImages"}
+    def __getattr__(self, name):
+        return getattr(self._podman, name)

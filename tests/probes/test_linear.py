@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -298,12 +299,21 @@ def test_opens_version_1():
     assert probe.predict([[-3, 0], [3, 0]]).tolist() == [0, 1]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_a_gpu_reaches_the_same_optimum_from_half_precision_rows():
-    x, y = massive_rows()
-    x = torch.from_numpy(x).bfloat16()
-    probe = lp.LinearProbe(device="cuda").fit(x, y)
-    assert abs(excess_objective(probe, x.float().numpy(), y)) < 1e-5
+@pytest.mark.parametrize("setting", ["medium", "tf32"])
+def test_a_callers_precision_for_products_is_set_aside_and_given_back(setting):
+    x, y = problem()
+    expected = lp.LinearProbe().fit(x, y).coef_
+    try:
+        if setting == "tf32":
+            torch.backends.cuda.matmul.fp32_precision = setting
+        else:
+            torch.set_float32_matmul_precision(setting)
+        with ThreadPoolExecutor(3) as pool:
+            for probe in pool.map(lambda _: lp.LinearProbe().fit(x, y), range(6)):
+                np.testing.assert_allclose(probe.coef_, expected, atol=1e-4)
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):

@@ -5,6 +5,8 @@ import multiprocessing
 import os
 import resource
 import signal
+import weakref
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -354,3 +356,34 @@ def test_processes_divide_the_same_runs_between_them(tmp_path):
     assert sum(passes.get() for _ in processes) == len(runs)
     for run in runs:
         assert_replays(ActivationStore.open(tmp_path), run.id, model, spelled_turns(run))
+
+
+@pytest.mark.parametrize(("chunk_size", "stored"), [("auto", 5), (None, 4)])
+def test_a_run_that_does_not_fit_is_read_in_chunks_and_costs_no_other(chunk_size, stored, tmp_path):
+    model, alive = tiny_model(), []
+
+    def allocate(block, args):
+        alive.append(weakref.ref(args[0]))
+        if sum(state.shape[1] for ref in alive if (state := ref()) is not None) > 800:
+            raise torch.OutOfMemoryError("The device is full.")
+
+    runs = [
+        tiny_run("long", "t0", n_steps=16),
+        *(tiny_run(f"r{n}", f"t{n // 2}") for n in range(4)),
+    ]
+    for block in model.model.layers:
+        block.register_forward_pre_hook(allocate)
+    with pytest.raises(torch.OutOfMemoryError) if chunk_size is None else nullcontext():
+        record(runs, tmp_path, model, recorder={"chunk_size": chunk_size})
+    store = ActivationStore.open(tmp_path)
+    assert len(store) == stored
+    for run in runs[5 - stored :]:
+        assert_replays(store, run.id, tiny_model(), spelled_turns(run))
+
+
+def test_a_run_that_was_rendered_still_matches_once_its_ids_are_known(tmp_path):
+    run = tiny_run()
+    known = run.replace(tokens=RecordedTokens(compact_turns(spelled_turns(run))))
+    record([run], tmp_path / "rendered").check_matches([known])
+    with pytest.raises(ValueError, match="changed since recording"):
+        record([known], tmp_path / "sampled").check_matches([run])

@@ -9,10 +9,13 @@ from minisweagent.agents.default import DefaultAgent
 from minisweagent.config import builtin_config_dir, get_config_from_spec
 from minisweagent.exceptions import FormatError, InterruptAgentFlow
 from minisweagent.models.utils.actions_text import format_observation_messages, parse_regex_actions
+from minisweagent.models.utils.actions_toolcall import BASH_TOOL
 
 __all__ = [
+    "BASH_TOOL",
     "DefaultAgent",
     "FormatError",
+    "InterruptAgentFlow",
     "builtin_config_dir",
     "format_observation_messages",
     "get_config_from_spec",

@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from latentprog.agents.actions import Actions
 from latentprog.agents.conversation import Conversation, ConversationConfig
 from latentprog.agents.environment import SnapshottingEnvironment
 from latentprog.agents.local_model import LocalModel
 from latentprog.agents.mini import ChatMessage, DefaultAgent, end_of_run
+from latentprog.agents.served import ServedRun
 from latentprog.labeling import Workspace
 from latentprog.labeling.mini import Submitted
 from latentprog.trajectories import Trajectory
@@ -45,6 +46,7 @@ class Rollout(DefaultAgent):
             instance_template=templates["instance_template"],
             **limits,
         )
+        self._served = None if isinstance(model, LocalModel) else ServedRun(self.model, run_id)
         self._id = run_id
         self._workspace = workspace
         self._actions = actions
@@ -65,6 +67,8 @@ class Rollout(DefaultAgent):
             if type(error).__name__ == "ContextWindowExceededError":
                 raise end_of_run("ContextWindowExceeded") from error
             raise
+        if self._served:
+            self._served.keep(message)
         self.env.step = self._n_steps
         self._n_steps += 1
         task = self._workspace.task
@@ -107,7 +111,9 @@ class Rollout(DefaultAgent):
         run = to_trajectory(self.serialize(), id=self._id, task_id=self._workspace.task.id)
         return run.replace(
             versions=self.env.versions,
-            tokens=self.model.tokens if isinstance(self.model, Conversation) else None,
+            tokens=self._served.log.tokens
+            if self._served
+            else cast(Conversation, self.model).tokens,
             metadata=self._metadata,
         )
 

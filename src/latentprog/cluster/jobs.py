@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from traceback import format_exception_only
+from traceback import clear_frames, format_exception_only
 from typing import Protocol, TypeVar
 
 from filelock import FileLock, Timeout
@@ -64,6 +64,17 @@ class Failures:
                 raise error
 
 
+def released(error: Exception) -> Exception:
+    """An error without the variables of its traceback, whose tensors may fill a GPU."""
+    seen: list[BaseException] = [error]
+    for each in seen:
+        clear_frames(each.__traceback__)
+        if type(each).__name__.endswith("MemoryError"):  # A frame's closure outlasts even that.
+            each.__traceback__ = None
+        seen += [e for e in (each.__cause__, each.__context__) if e is not None and e not in seen]
+    return error
+
+
 def map_jobs(
     work: Callable[[Job], Result],
     jobs: Mapping[str, Job],
@@ -104,7 +115,7 @@ def map_jobs(
             try:
                 results[name] = outcome()
             except Exception as error:
-                errors[name] = error
+                errors[name] = released(error)
                 bar.set_postfix(failed=len(errors), refresh=False)
             streak.count(group_of[name], failed=name in errors)
             if streak.is_hopeless:

@@ -14,7 +14,7 @@ from latentprog.equivalence.lexical import NGRAM_LENGTHS, tfidf_features
 from latentprog.equivalence.result import EquivalenceResult
 from latentprog.equivalence.scores import ProgramRows, Score, Scorer
 from latentprog.equivalence.tables import build_tables
-from latentprog.metrics.inputs import finite_rows
+from latentprog.metrics.inputs import finite_rows, widest_float
 from latentprog.metrics.retrieval import Neighbours
 from latentprog.probes import ContrastiveProbe
 from latentprog.probes.rows import choose_device
@@ -63,6 +63,8 @@ class EquivalenceStudy:
         self.alphas, self.ranks = tuple(map(float, alphas)), tuple(map(int, ranks))
         self.permutations, self.resamples, self.seed = permutations, resamples, seed
         self.device = choose_device(device)
+        if widest_float(self.device) != torch.float64:  # Its metrics are all in float64.
+            self.device = torch.device("cpu")
 
     def run(
         self,

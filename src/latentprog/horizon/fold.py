@@ -20,11 +20,10 @@ from latentprog.metrics.cases import ratio
 from latentprog.probes.labels import Signs
 from latentprog.probes.learners import Learner, LinearLearner, Targets, even_batches
 from latentprog.probes.linear import LinearProbe
-from latentprog.probes.rows import choose_device, default_memory_gb
+from latentprog.probes.rows import VALIDATION_MEMORY_SHARE, choose_device, default_memory_gb
 from latentprog.probes.solver import Fit
 from latentprog.recording import ActivationStore
 
-VALIDATION_MEMORY_SHARE = 0.2
 SMALL_STORE_GB = 0.25
 
 TrainingSigns = Callable[[Targets, Units], Signs]

@@ -20,7 +20,7 @@ from latentprog.horizon.features import FeatureSource, Numbers, StepTable, ramps
 from latentprog.horizon.fold import FoldTrainer
 from latentprog.horizon.text import Documents, transcript
 from latentprog.horizon.timeline import Part, earlier_mean
-from latentprog.probes.rows import full_precision
+from latentprog.probes.precision import full_precision
 from latentprog.trajectories import E0_STEP, Step, Timing, Trajectory
 from latentprog.trajectories.properties import count_failing
 

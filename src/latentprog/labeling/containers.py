@@ -10,10 +10,12 @@ import shlex
 import subprocess
 import tarfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from latentprog.labeling.mini import DockerEnvironment, SingularityEnvironment
+from latentprog.labeling.mirror import Mirror
 from latentprog.labeling.scratch import Scratch
 from latentprog.labeling.sources import Image
 from latentprog.labeling.tasks import Limits, Task
@@ -35,13 +37,21 @@ KILLED = 137
 THREADS_A_PROCESS = 16
 
 # The environments set no limit but time, and at that one they leave the command running. So the
-# limits are set inside. `timeout` leads a process group, which is killed when the command ends.
+# limits are set inside, by bash alone: BusyBox's `timeout` ends only its own child. With `set -m`
+# each job leads a process group. A daemon leaves its group, and is known by our pipe that it holds.
 _WRAPPER = """mkdir -p {state} && cd {cwd} && ulimit -c 0 -f {file_kib} -d {memory_kib} || exit
 echo BEGIN
 {{
-    {source} | base64 -d | sh -c 'echo $$ > {state}/group; exec "$@"' sh {command} 2>&1
+    set -m
+    {{ {source} | base64 -d | {command} 2>&1; }} & job=$!
+    {{ sleep {seconds}; kill -KILL -- -$job; }} > /dev/null & clock=$!
+    wait $job
     echo $? > {state}/returncode
-    kill -KILL -- -"$(< {state}/group)"
+    kill -KILL -- -$job -$clock
+    for end in /proc/[0-9]*/fd/[12]; do
+        holder=${{end#/proc/}}; holder=${{holder%%/*}}
+        [[ $holder != "$BASHPID" && $end -ef /proc/$BASHPID/fd/1 ]] && kill -KILL "$holder"
+    done
 }} 2>/dev/null | head -c {output_bytes} | base64
 echo "END $(< {state}/returncode) $SECONDS"
 """
@@ -58,16 +68,31 @@ class Container(Workspace):
         self._env = {**settings.get("env", {}), **task.env}
         self._archive = b"" if isinstance(task.source, Image) else _archive(task)
         self._environment: Any = None
+        self._pristine: tuple[Scratch, Mirror] | None = None
         self.reset()
 
     def reset(self) -> None:
+        if self._pristine:
+            self._pristine[1].restore()
+            return
         self.cleanup()
         self._start_container()
         try:
             self._make_e0()
+            if issubclass(self._class, SingularityEnvironment):
+                self._keep_pristine(self._environment.sandbox_dir)
         except BaseException:
             self.cleanup()  # Nobody else holds the container yet, and Modal's would run on.
             raise
+
+    def _keep_pristine(self, root: Path) -> None:
+        """Apptainer's container is a folder, far quicker to put back than to build again."""
+        scratch = Scratch()
+        subprocess.run(["chmod", "-R", "u+rwX", root], check=True)
+        mirror = Mirror(root.rename(scratch.path / "e0"), scratch.path / "root")
+        self._environment.sandbox_dir = scratch.path / "root"
+        self._pristine = scratch, mirror
+        mirror.restore()
 
     def _start_container(self) -> None:
         try:
@@ -115,14 +140,14 @@ class Container(Workspace):
         limits: Limits,
     ) -> Outcome:
         seconds = math.ceil(seconds)
-        timed = ["timeout", "-s", "KILL", str(seconds), "env", *map("=".join, env.items())]
         wrapper = _WRAPPER.format(
             state=STATE,
             cwd=shlex.quote(cwd),
             file_kib=math.ceil(limits.file_bytes / 1024),
             memory_kib=math.ceil(limits.memory_bytes / 1024),
             source=self._upload(feed(command, stdin)),
-            command=shlex.join([*timed, "bash", "-c", RUN_STDIN]),
+            command=shlex.join(["env", *map("=".join, env.items()), "bash", "-c", RUN_STDIN]),
+            seconds=seconds,
             output_bytes=limits.output_bytes + 1,
         )
         printed = self._execute(wrapper, seconds)
@@ -159,6 +184,9 @@ class Container(Workspace):
         if environment is not None:
             # Modal's class is the one without `cleanup`.
             (getattr(environment, "cleanup", None) or environment.stop)()
+        if self._pristine:
+            self._pristine[0].remove()
+            self._pristine = None
 
     def get_template_vars(self, **kwargs: Any) -> dict[str, Any]:
         return dict(self._environment.get_template_vars(**{"cwd": self.task.workdir} | kwargs))
@@ -194,12 +222,38 @@ def container_settings(
         settings["run_args"] = ["--rm", "--init", *defaults, *theirs]
         # mini-swe-agent's own logger prints a line for every container.
         settings["logger"] = logging.getLogger(__name__)
-        settings = {"pull_timeout": 3600, "container_timeout": "12h"} | settings
+        # A login shell would replace the image's PATH with that of its /etc/profile.
+        usual = {"pull_timeout": 3600, "container_timeout": "12h", "interpreter": ["bash", "-c"]}
+        settings = usual | settings
+        settings["image"] = _qualified(str(settings["image"]), engine_of(settings))
     elif issubclass(environment_class, SingularityEnvironment):
         if "://" not in settings["image"] and not Path(settings["image"]).exists():
             settings["image"] = f"docker://{settings['image']}"
-        settings.setdefault("exec_args", ["--containall", "--fakeroot", "--net", "--network=none"])
+        # Otherwise each command gets an empty /root, and a small /tmp of its own.
+        closed = "--containall --no-home --no-mount=tmp --fakeroot --net --network=none"
+        settings.setdefault("exec_args", closed.split())
     return settings
+
+
+def engine_of(settings: Mapping[str, Any]) -> str:
+    return str(settings.get("executable") or os.getenv("MSWEA_DOCKER_EXECUTABLE", "docker"))
+
+
+def image_id(engine: str, image: str) -> str:
+    """The digest of the image that a name stands for on this machine, or "" if it has none."""
+    with suppress(FileNotFoundError):
+        inspect = [engine, "image", "inspect", "--format={{.Id}}", "--", image]
+        return subprocess.run(inspect, capture_output=True, text=True).stdout.strip()
+    return ""
+
+
+def _qualified(image: str, engine: str) -> str:
+    """Docker looks on its hub for a name without a registry, and Podman nowhere."""
+    host, slash, _ = image.partition("/")
+    has_registry = slash and (host == "localhost" or "." in host or ":" in host)
+    if has_registry or "podman" not in Path(engine).name or image_id(engine, image):
+        return image
+    return f"docker.io/{image}"
 
 
 def _answers(engine: str) -> bool:

@@ -23,6 +23,10 @@ if stat -fc '%a of %b' . {STATE} | grep '^0 of [1-9]' > /dev/null; then
 fi
 if [ -f {REPORT} ]; then cat {REPORT}; fi
 """
+_NO_NETWORK = re.compile(
+    "EAI_AGAIN|ENOTFOUND|ENETUNREACH|Could not resolve host|Temporary failure in name resolution"
+    "|[Nn]etwork is unreachable"
+)
 _MACHINE_FAULT = re.compile(
     "No space left on device|Disk quota exceeded|Too many open files in system|Input/output error"
 )
@@ -130,6 +134,11 @@ def _objection(task: Task, e0: TestResults | None, said: str) -> str | None:
                     f"The tests miss {path}, which git ignores, and which was therefore left out. "
                     f"If an agent may see it, use Folder(path, include=[{path!r}])."
                 )
+    if not (e0 and e0.passed) and (offline := _NO_NETWORK.search(said)):
+        return (
+            f"No test passes at e0, and the test command says {offline[0]!r}, so it needs the "
+            'network. For a container, add "run_args": ["--network=bridge"] to `environment`.'
+        )
     return task.report.objection(e0, task.deciding_tests) if e0 else None
 
 

@@ -81,7 +81,10 @@ def undo(workspace: Workspace, changes: list[Change]) -> None:
 
 def read_files(workspace: Workspace, paths: list[str]) -> dict[str, File]:
     """Some files of the tree as it is now."""
-    pack = "tar --no-recursion --null -cf - . -T -"
+    pack = """
+        while IFS= read -rd '' path; do files+=("$path"); done
+        tar --no-recursion -cf - . "${files[@]}"
+    """
     return _read_archives(workspace.script(pack, _listed(paths)))[0] if paths else {}
 
 

@@ -102,6 +102,8 @@ def _pro_task(row: Row, run_scripts: Path) -> Task:
             fail_to_pass=_names(row, "fail_to_pass"), pass_to_pass=_names(row, "pass_to_pass")
         ),
         workdir="/app",
+        # NodeBB's scripts run `npm install`, which needs no network for what the image holds.
+        env={"npm_config_prefer_offline": "true", "npm_config_audit": "false"},
         limits=_PRO_LIMITS,
     )
 

@@ -1,7 +1,6 @@
 """Digests of what a task's commands run on, so that a cache notices another image or compiler."""
 
 import os
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from latentprog._files import as_path
 from latentprog.labeling.cache import key_of
-from latentprog.labeling.containers import container_settings
+from latentprog.labeling.containers import container_settings, engine_of, image_id
 from latentprog.labeling.environments import BUBBLEWRAP, EnvironmentChoice, open_workspace, resolved
 from latentprog.labeling.mini import DockerEnvironment
 from latentprog.labeling.sandbox import SYSTEM_PATH
@@ -19,8 +18,11 @@ from latentprog.labeling.tasks import Task
 
 # Sizes alone: an engine may give files new times whenever it unpacks the image.
 _LIST_IMAGE = r"""
-{ find / -regextype egrep -regex '/(proc|sys|dev|tmp|var|etc|run)|.*/(\.git|__pycache__)' -prune \
-    -o -type f -printf '%p %s\n' || true; } | LC_ALL=C sort | cksum
+for top in /*; do
+    [[ $top =~ ^/(proc|sys|dev|tmp|var|etc|run)$ ]] ||
+        find "$top" \( -name .git -o -name __pycache__ \) -prune \
+            -o -type f -exec stat -c '%n %s' {} + || true
+done | LC_ALL=C sort | md5sum
 """
 
 
@@ -29,7 +31,7 @@ class Toolchains:
 
     def __init__(self, environment: EnvironmentChoice) -> None:
         self._environment = environment
-        self._host, self._folder, self._image_id = cache(_host), cache(_folder), cache(_image_id)
+        self._host, self._folder, self._image_id = cache(_host), cache(_folder), cache(image_id)
 
     def digest(self, task: Task) -> str:
         kind, given = resolved(self._environment)
@@ -38,11 +40,11 @@ class Toolchains:
         settings = container_settings(task, kind, given)
         image = settings["image"]
         if issubclass(kind, DockerEnvironment):
-            engine = settings.get("executable") or os.getenv("MSWEA_DOCKER_EXECUTABLE", "docker")
+            engine = engine_of(settings)
             if found := self._image_id(engine, image):
                 return found
             open_workspace(task, self._environment).cleanup()  # It pulls, or says what is wrong.
-            return _image_id(engine, image)
+            return image_id(engine, image)
         if Path(image).exists():
             return self._folder(Path(image))
         with open_workspace(task, self._environment) as workspace:
@@ -76,11 +78,3 @@ def _stamps(paths: Iterable[str]) -> str:
             status = os.stat(path)  # noqa: PTH116  (a Path for each file would triple the time)
             stamps.append((path, status.st_size, status.st_mtime_ns))
     return key_of(stamps)
-
-
-def _image_id(engine: str, image: str) -> str:
-    """The digest of the image that a name stands for on this machine, or "" if it has none."""
-    with suppress(FileNotFoundError):
-        inspect = [engine, "image", "inspect", "--format={{.Id}}", "--", image]
-        return subprocess.run(inspect, capture_output=True, text=True).stdout.strip()
-    return ""

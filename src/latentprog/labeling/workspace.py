@@ -86,9 +86,10 @@ class Workspace(ABC):
 
     def search(self, pattern: str) -> list[str]:
         """The text files of the tree that hold a match of an extended regular expression."""
-        grep = "grep -rlIZEf - --exclude-dir=.git --exclude-dir=node_modules . || true"
-        found = self.script(grep, os.fsencode(pattern))
-        return [os.fsdecode(path).removeprefix("./") for path in found.split(b"\0")[:-1]]
+        # git's, since BusyBox's grep lacks these options. It returns 1 if nothing matches.
+        grep = "git grep --no-index -lIzEf - -- ':!*node_modules/*' || test $? = 1"
+        found = self.script(f"GIT_DIR=/dev/null HOME={STATE} {grep}", os.fsencode(pattern))
+        return [os.fsdecode(path) for path in found.split(b"\0")[:-1]]
 
     def script(self, script: str, stdin: bytes = b"") -> bytes:
         """Run one of our own scripts in the work tree, and return its standard output."""

@@ -31,10 +31,19 @@ def checked_weights(sample_weight: Values, n_rows: int) -> Float[np.ndarray, " r
     return weights
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, or float32 on a device that has none, such as Apple's."""
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).dtype
+    except TypeError:
+        return torch.float32
+
+
 def as_float64(values: Values) -> Tensor:
-    """A float64 tensor without gradient, on the device of `values` if that is a tensor."""
+    """A float64 tensor without gradient, on the device of `values` if that can hold one."""
     if isinstance(values, Tensor):
-        return values.detach().double()
+        has_none = widest_float(values.device) != torch.float64
+        return (values.cpu() if has_none else values).detach().double()
     return torch.from_numpy(np.array(values, dtype=np.float64))
 
 

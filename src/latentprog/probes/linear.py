@@ -17,7 +17,7 @@ from latentprog.metrics.inputs import Values, as_numpy, check_binary, checked_we
 from latentprog.metrics.ranking import auc
 from latentprog.probes.estimator import Estimator
 from latentprog.probes.labels import Signs, to_signs
-from latentprog.probes.rows import ReadFrom, Rows
+from latentprog.probes.rows import VALIDATION_MEMORY_SHARE, ReadFrom, Rows
 from latentprog.probes.solver import (
     MAX_ITER,
     TOL,
@@ -110,14 +110,15 @@ class LinearProbe(ClassifierMixin, Estimator):
         """
         if len(self._penalties()) > 1 and validation is None:
             raise ValueError("To choose between several l2, pass validation=(x, y) to fit.")
-        rows, labels = self._rows(x), as_numpy(y)
+        share = 0 if validation is None else VALIDATION_MEMORY_SHARE
+        rows, labels = self._rows(x, share=1 - share), as_numpy(y)
         self._stated().check(rows.read_from)
         signs = _checked_signs(labels, rows.count)
         weights = None if sample_weight is None else checked_weights(sample_weight, rows.count)
         _report_one_class(has_both_classes(signs, weights))
 
         if validation is not None:
-            held_out = self._rows(validation[0], rows.width)
+            held_out = self._rows(validation[0], rows.width, share)
             self._stated().filled_by(rows.read_from).check(held_out.read_from)
             truth = _checked_signs(as_numpy(validation[1]), held_out.count)
             if len(truth) != len(signs):
@@ -213,12 +214,13 @@ class LinearProbe(ClassifierMixin, Estimator):
         self._single_target = single_target
         return self
 
-    def _rows(self, x: Values | Rows, width: int | None = None) -> Rows:
+    def _rows(self, x: Values | Rows, width: int | None = None, share: float = 1) -> Rows:
         if not isinstance(x, Rows):
             x = x if isinstance(x, torch.Tensor) else as_numpy(x)
             if x.ndim != 2 or not x.shape[1]:
                 raise ValueError(f"x must have shape [row, d], not {tuple(x.shape)}.")
-            x = Rows.from_array(x, device=self.device, memory_gb=self.memory_gb)
+            memory_gb = None if self.memory_gb is None else share * self.memory_gb
+            x = Rows.from_array(x, device=self.device, memory_gb=memory_gb)
         if width is not None and x.width != width:
             raise ValueError(f"The probe reads {width} features, but x has {x.width}.")
         return x

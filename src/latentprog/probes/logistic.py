@@ -1,5 +1,7 @@
 """The penalised log-loss of many targets on shared rows, and a model of its Hessian."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import torch
 from jaxtyping import Float, Int, Int8
@@ -9,6 +11,7 @@ from torch.nn.functional import pad, softplus
 
 from latentprog.probes.lbfgs import Point
 from latentprog.probes.moments import measure
+from latentprog.probes.precision import has_tensor_cores, in_two_parts, tensor_cores
 from latentprog.probes.rows import Rows
 from latentprog.probes.spectrum import Spectrum
 
@@ -19,6 +22,7 @@ MIN_CURVATURE = 1e-12
 SCORE_STD_ROWS = 16_384
 MASSIVE_SIZE = 10  # times the median row's squared norm
 MAX_MASSIVE_ROWS = 512
+LEAST_L2_TO_ROUND = 1e-4
 
 
 class LogisticObjective:
@@ -46,6 +50,10 @@ class LogisticObjective:
         is_typical = (moments.std / shared).log().abs() < np.log(SHARED_SCALE_RANGE)
         self._scale = torch.where(varies, 1 / shared.where(is_typical, moments.std), 0)
         self._penalty = torch.where(varies, (moments.std * self._scale).square(), 1)
+        # Rounding must be small beside each feature's spread, and not be all that l2 holds back.
+        is_near = (moments.mean.abs() <= SHARED_SCALE_RANGE * moments.std) | ~varies
+        self._may_round = has_tensor_cores(rows.device) and bool(is_near.all())
+        self.uses_tensor_cores = False
         self._label_covariance = moments.label_covariance * self._scale
 
         sample, usage = moments.sample, moments.sample_weights
@@ -75,8 +83,9 @@ class LogisticObjective:
         bias = self._prevalence.logit().float() - (0.5 - prevalence) * separation
         return torch.cat([self._spectrum.rotate_back(weights), bias[:, None]], dim=1)
 
-    def start(self, l2: Float[Tensor, " target"]) -> Point:
+    def start(self, l2: Float[Tensor, " target"], least_l2: float) -> Point:
         """The discriminant, or no weights at all for a target where that is better."""
+        self.uses_tensor_cores = self._may_round and least_l2 >= LEAST_L2_TO_ROUND
         self._l2 = l2
         point = self.evaluate(torch.arange(len(l2), device=l2.device), self.discriminant(l2))
         p = self._prevalence
@@ -105,17 +114,26 @@ class LogisticObjective:
         # MKL multiplies a few rows several times slower than it does one row, or sixteen.
         padded = pad(coef, (0, 0, 0, max(16 - len(coef), 0))) if len(coef) > 1 else coef
         gradient = torch.zeros_like(coef)
-        sums = torch.zeros(3, len(targets), dtype=torch.float64, device=coef.device)
+        sums = torch.zeros(3, len(targets), dtype=self._prevalence.dtype, device=coef.device)
+        # Tensor cores round the rows alike in every pass, which only blurs them a little. Rounded
+        # coefficients would make the objective jump.
+        products = tensor_cores if self.uses_tensor_cores else nullcontext
+        padded = in_two_parts(coef) if self.uses_tensor_cores else padded
         for place, block in self._rows.blocks():
+            with products():
+                logits = padded @ block.T
+            if self.uses_tensor_cores:
+                logits[: len(coef)] += logits[len(coef) :]
             against = self._signs[:, place].index_select(0, targets).neg_().float()
-            margin = (padded @ block.T)[: len(coef)].add_(bias).mul_(against)
+            margin = logits[: len(coef)].add_(bias).mul_(against)
             error = margin.sigmoid()
             residual = against.mul_(self._weights[place]) * error
             weights = against.abs_()
             loss = softplus(margin).mul_(weights)
             curvature = error.addcmul_(error, error, value=-1).mul_(weights)
             sums += torch.stack([loss.sum(dim=1), residual.sum(dim=1), curvature.sum(dim=1)])
-            gradient.addmm_(residual, block)
+            with products():
+                gradient.addmm_(residual, block)
         value, slope, curvature = sums / total
         slope = slope.float()[:, None]
         gradient = torch.cat([(gradient / total[:, None] - slope * mean) * scale, slope], dim=1)
@@ -152,13 +170,13 @@ class LogisticObjective:
         self, parameters: Float[Tensor, "target parameter"]
     ) -> tuple[Float[np.ndarray, "target d"], Float[np.ndarray, " target"]]:
         """The coefficients and intercepts that apply to the rows as they were given."""
-        coef = (parameters[:, :-1] * self._scale).double()
-        mean = self._mean.double() + self._rows.origin
-        return coef.cpu().numpy(), (parameters[:, -1] - vecdot(coef, mean)).cpu().numpy()
+        parts = (parameters[:, :-1] * self._scale, parameters[:, -1], self._mean, self._rows.origin)
+        coef, at_mean, mean, origin = (part.cpu().double() for part in parts)
+        return coef.numpy(), (at_mean - vecdot(coef, mean + origin)).numpy()
 
     def score_std(self, coef: Float[np.ndarray, "target d"]) -> Float[np.ndarray, " target"]:
         """The standard deviation of each logit, on a sample of the rows."""
-        logits = torch.from_numpy(coef).to(self._spread) @ self._spread.T
+        logits = torch.from_numpy(coef).float().to(self._spread.device) @ self._spread.T
         return np.asarray(torch.linalg.vector_norm(logits, dim=1).cpu())
 
 

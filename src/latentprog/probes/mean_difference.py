@@ -7,7 +7,8 @@ from jaxtyping import Float
 from latentprog.probes.labels import Signs
 from latentprog.probes.linear import LinearProbe
 from latentprog.probes.moments import measure
-from latentprog.probes.rows import Rows, full_precision
+from latentprog.probes.precision import full_precision
+from latentprog.probes.rows import Rows
 from latentprog.probes.solver import Candidates, Fit, has_both_classes
 
 # As a share of all the variance along the direction, so that separable classes get finite logits.
@@ -71,10 +72,11 @@ def _solve(
         squares = (difference @ block.T - centre[:, None]).square()
         variance += (squares * labels[:, place].abs()) @ row_weights[place] / moments.total
 
-    gap = difference.double().square().sum(dim=1)  # between the classes' mean scores
+    gap = difference.to(share.dtype).square().sum(dim=1)  # between the classes' mean scores
     within = (variance - balance * gap**2).maximum(MIN_VARIANCE_WITHIN * variance)
     scale = torch.where(within > 0, gap / within, 0)
     coef = difference * scale[:, None]
     midpoint = centre + (0.5 - share) * gap
-    intercept = share.logit() - scale * midpoint - coef @ rows.origin.double()
-    return [part.cpu().numpy() for part in (coef, intercept, scale * variance.sqrt())]
+    parts = (coef, share.logit() - scale * midpoint, scale * variance.sqrt(), rows.origin)
+    coef, at_origin, score_std, origin = (part.cpu().double() for part in parts)
+    return [part.numpy() for part in (coef, at_origin - coef @ origin, score_std)]

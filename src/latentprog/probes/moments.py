@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Float, Int8
 from torch import Tensor
 
+from latentprog.metrics.inputs import widest_float
 from latentprog.probes.labels import distinct
 from latentprog.probes.rows import Rows, refuse_non_finite
 
@@ -52,14 +53,14 @@ def measure(
     sample = torch.empty(len(drawn), rows.width, device=device)
 
     def zeros(*shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=torch.float64, device=device)
+        return torch.zeros(shape, dtype=widest_float(device), device=device)
 
     total, signed_total = zeros(len(masks)), zeros(len(signs))
     sums, squares = zeros(len(masks), rows.width), zeros(len(masks), rows.width)
     signed_sums = zeros(len(signs), rows.width)
-    low = 0
+    low, drawn_here = 0, drawn.cpu()
     for place, block in rows.blocks():
-        high = int(torch.searchsorted(drawn, place.stop))
+        high = int(torch.searchsorted(drawn_here, place.stop))
         torch.index_select(block, 0, drawn[low:high] - place.start, out=sample[low:high])
         low = high
         masked, signed = masks[:, place] * weights[place], signs[:, place] * weights[place]

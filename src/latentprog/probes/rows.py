@@ -4,8 +4,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +13,9 @@ from jaxtyping import Bool, Float, Int8
 from torch import Tensor
 
 from latentprog._provenance import is_same_model
+from latentprog.metrics.inputs import widest_float
 from latentprog.probes.labels import Signs
+from latentprog.probes.precision import full_precision
 
 if TYPE_CHECKING:
     from latentprog.recording import ActivationStore
@@ -31,18 +32,12 @@ READ_AHEAD = 4
 # The page cache already holds a store that fits, so on a CPU a second copy gains little.
 CPU_MEMORY_GB = 1.0
 GPU_MEMORY_SHARE = 0.6
+VALIDATION_MEMORY_SHARE = 0.2
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
-    """The device asked for, else a GPU if there is one."""
-    return torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-
-
-@contextmanager
-def full_precision() -> Iterator[None]:
-    """Keep products in float32 inside a caller's autocast. It also serves as a decorator."""
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        yield
+    """The device asked for, else a GPU if there is one, with its index."""
+    return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
 
 
 class ReadFrom(NamedTuple):
@@ -93,9 +88,7 @@ class Rows:
         self.read_from = ReadFrom()
         self._readers = readers
         self._resident: list[Tensor] = []
-        self._free_bytes = 1e9 * (
-            default_memory_gb(self.device) if memory_gb is None else memory_gb
-        )
+        self._memory_gb = memory_gb
         self._origin: Tensor | None = None
         self._converted: list[Block] = []
         self._passes = 0
@@ -112,10 +105,12 @@ class Rows:
         if not isinstance(x, Tensor):
             with warnings.catch_warnings(action="ignore"):  # read-only is fine: we never write
                 x = torch.from_numpy(x if min(x.strides) >= 0 else x.copy())
+        if device is None and x.device.type != "cpu":
+            device = x.device
         pieces = x.detach().split(_block_rows(x.shape[1], choose_device(device)))
         readers = [piece.detach for piece in pieces]
         rows = cls(readers, (len(x), x.shape[1]), device=device, memory_gb=memory_gb)
-        if x.device.type == rows.device.type:
+        if x.device == rows.device:
             rows._resident = list(pieces)
         return rows
 
@@ -138,11 +133,18 @@ class Rows:
         rows.read_from = ReadFrom(store.model, store.model_fingerprint, int(layer))
         return rows
 
+    @cached_property
+    def _free_bytes(self) -> float:
+        """Taken at the first pass, by when other rows, such as training's, have had their share."""
+        return 1e9 * (
+            default_memory_gb(self.device) if self._memory_gb is None else self._memory_gb
+        )
+
     @property
     def origin(self) -> Float[Tensor, " d"]:
         """A typical row. Blocks are given relative to it, so that float32 keeps their detail."""
         if self._origin is None:
-            head = self._readers[0]()[:64].to(self.device)
+            head = self._moved(self._readers[0]()[:64])
             self._origin = head.to(torch.promote_types(head.dtype, torch.float32)).median(0).values
         return self._origin
 
@@ -162,9 +164,9 @@ class Rows:
         """The scores of every row under probes given in the rows' own units."""
         scores = torch.empty(len(coef), self.count, dtype=torch.float32)
         if self.count:
-            weights = torch.tensor(coef, dtype=torch.float64, device=self.device)
-            bias = torch.tensor(intercept, device=self.device) + weights @ self.origin.double()
-            weights, bias = weights.float(), bias.float()[:, None]
+            exact = torch.tensor(coef, dtype=torch.float64)
+            at_origin = torch.tensor(intercept) + exact @ self.origin.cpu().double()
+            weights, bias = (part.float().to(self.device) for part in (exact, at_origin[:, None]))
             for place, block in self.blocks():
                 refuse_non_finite(block.sum(dim=0))
                 scores[:, place] = torch.addmm(bias, weights, block.T)
@@ -188,6 +190,11 @@ class Rows:
 
     def __repr__(self) -> str:
         return f"Rows(count={self.count}, width={self.width}, device={str(self.device)!r})"
+
+    def _moved(self, piece: Tensor) -> Tensor:
+        if piece.dtype == torch.float64:
+            piece = piece.to(widest_float(self.device))
+        return piece.to(self.device)
 
     def _convert(self) -> Iterator[Block]:
         if not self.count:
@@ -214,7 +221,7 @@ class Rows:
             while waiting or ahead:
                 while waiting and len(ahead) < READ_AHEAD:
                     ahead.append(reader.submit(waiting.popleft()))
-                piece = ahead.popleft().result().to(self.device)
+                piece = self._moved(ahead.popleft().result())
                 self._free_bytes -= piece.nbytes
                 if self._free_bytes >= 0:
                     self._resident.append(piece)

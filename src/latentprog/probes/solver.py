@@ -15,12 +15,14 @@ from latentprog._progress import delayed_bar
 from latentprog.probes.labels import Signs, distinct
 from latentprog.probes.lbfgs import Batch, minimize
 from latentprog.probes.logistic import LogisticObjective
-from latentprog.probes.rows import Rows, full_precision
+from latentprog.probes.precision import full_precision
+from latentprog.probes.rows import Rows
 
 Solver = Literal["logistic", "ridge"]
 L2_PATH = (1.0, 0.1, 0.01, 0.001)
 TOL = 3e-6
 MAX_ITER = 1000
+MOST_ROUNDED_STEPS = 150
 
 MAX_SAMPLE_VALUES = 2**27
 ALWAYS_FULL_RANK = 1024
@@ -167,12 +169,21 @@ def _solve_path(
             bar.set_postfix_str(f"l2 {number} of {len(l2s)}, {unfinished} to go", refresh=False)
             bar.update()
 
-        point = objective.start(l2s[0])
+        point = objective.start(l2s[0], float(l2s.min()))
         for number, l2 in enumerate(l2s, 1):
             objective.change_l2(point, l2)
-            converged, n_iter = minimize(
-                objective, point, tol=tol, max_iter=max_iter, on_step=partial(report, number)
+            solve = partial(minimize, objective, tol=tol, on_step=partial(report, number))
+            first_try = (
+                min(max_iter, MOST_ROUNDED_STEPS) if objective.uses_tensor_cores else max_iter
             )
+            converged, n_iter = solve(point, max_iter=first_try)
+            if first_try < max_iter and not converged.all():  # Rounding may be what holds them up.
+                objective.uses_tensor_cores = False
+                point = objective.evaluate(
+                    torch.arange(len(l2), device=l2.device), point.parameters
+                )
+                converged, more = solve(point, max_iter=max_iter - first_try)
+                n_iter += more
             yield point.parameters, converged, n_iter
 
 

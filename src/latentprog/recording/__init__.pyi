@@ -6,3 +6,4 @@ from .run_files import DamagedFileError as DamagedFileError
 from .run_files import RunInfo as RunInfo
 from .settings import StoreSettings as StoreSettings
 from .store import ActivationStore as ActivationStore
+from .vllm import VllmServer as VllmServer

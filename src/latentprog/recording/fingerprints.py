@@ -28,7 +28,8 @@ def fingerprint(decoder: nn.Module, blocks: Sequence[nn.Module]) -> str:
     samples: set[bytes] = set()
     for module in _all_modules(decoder):
         with align_module_device(module):  # fetches offloaded weights
-            samples.update(map(_sample, module.parameters(recurse=False)))
+            weights = module.parameters(recurse=False)
+            samples.update(_sample(plain) for weight in weights for plain in _plain(weight))
     inside = {module for block in blocks for module in _all_modules(block)}
     # Outside the blocks, names depend on the wrapper.
     parts = [{value for _, value in _described(decoder, "", inside)}]
@@ -101,10 +102,20 @@ def _curve(function: Any) -> str:
     return "not elementwise"
 
 
+def _plain(weight: Any) -> Iterator[Tensor]:
+    """A tensor, or the values and scales inside a quantised one, such as torchao's."""
+    if hasattr(weight, "__tensor_flatten__"):
+        for name in weight.__tensor_flatten__()[0]:
+            yield from _plain(getattr(weight, name))
+    else:
+        yield weight
+
+
 def _digest(weight: Tensor) -> str:
     digest = xxhash.xxh3_128(f"{tuple(weight.shape)}".encode())
-    for piece in weight.detach().flatten().split(PIECE):
-        digest.update(_bfloat16_sums(piece).cpu().numpy().data)
+    for plain in _plain(weight):
+        for piece in plain.detach().flatten().split(PIECE):
+            digest.update(_bfloat16_sums(piece).cpu().numpy().data)
     return digest.hexdigest()
 
 
@@ -130,5 +141,5 @@ def _sums(bits: Int[Tensor, " n"]) -> Int[Tensor, " lane"]:
 
 def _sample(weight: Tensor) -> bytes:
     stride = weight.numel() // WEIGHTS_SAMPLED_PER_TENSOR | 1  # odd, so that the column varies
-    values = weight.detach().flatten()[::stride].to("cpu", torch.bfloat16).float()
+    values = weight.detach().flatten()[::stride].cpu().to(torch.bfloat16).float()
     return f"{tuple(weight.shape)}".encode() + values.numpy().tobytes()

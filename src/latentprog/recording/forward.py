@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Literal
@@ -12,6 +12,7 @@ import torch
 import transformers
 from jaxtyping import Float, Int
 
+from latentprog.recording.attention import QueryBlocks, has_flash_kernel
 from latentprog.recording.feed_forward import sliced_mlps
 from latentprog.recording.models import Hidden, ResidualStream, cache_argument
 
@@ -19,6 +20,7 @@ ChunkSize = int | Literal["auto"] | None
 
 # The small one suits a CPU's caches and eager attention's score matrix; the large one fills a GPU.
 SMALL_CHUNK, LARGE_CHUNK = 512, 4096
+LEAST_CHUNK = 32
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 # Other recurrent layers may ignore their cached state when given several tokens, with no error.
 RECURRENT_FAMILIES_THAT_CONTINUE = ("qwen3_5", "qwen3_next")
@@ -47,18 +49,26 @@ class Forward:
                 "Leave chunk_size out, and it is read in single passes."
             )
 
-    @cached_property
+    @property
     def depends_on_length(self) -> bool:
-        """Whether a token's state changes with the number of tokens after it."""
+        """Whether a token's state changes with the tokens after it."""
+        return self._why_later_tokens_matter is not None
+
+    @cached_property
+    def _why_later_tokens_matter(self) -> str | None:
         rope = getattr(self.stream.config, "rope_parameters", None) or {}
         by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
-        return any(p.get("rope_type") in LENGTH_DEPENDENT_ROPE for p in (rope, *by_layer_type))
+        if any(p.get("rope_type") in LENGTH_DEPENDENT_ROPE for p in (rope, *by_layer_type)):
+            return "its RoPE depends on the sequence's length"
+        if any(map(_quantises_across_tokens, self.stream.decoder.modules())):
+            return "it quantises each token by the others in its pass"
+        return None
 
     @cached_property
     def why_not_continue(self) -> str | None:
         """Why a pass that continues from a cache might not equal a single pass, if it might."""
         if self.depends_on_length:
-            return "its RoPE depends on the sequence's length"
+            return self._why_later_tokens_matter
         if not (
             isinstance(self.stream.config, transformers.PreTrainedConfig)
             and {self._cache_argument, "position_ids"} <= self._accepts.keys()
@@ -71,7 +81,7 @@ class Forward:
             return "its kind of cache is not known to continue exactly"
         return None
 
-    @cached_property
+    @property
     def prefers_one_pass(self) -> bool:
         """Whether a sequence that starts from nothing is better left whole.
 
@@ -80,13 +90,21 @@ class Forward:
         """
         if self.chunk_size is None or self.why_not_continue:
             return True
-        return self.chunk_size == "auto" and self._fused and self._cache_kinds == {"DynamicLayer"}
+        is_full = self._fused and self._cache_kinds == {"DynamicLayer"}
+        return self.chunk_size == "auto" and is_full and has_flash_kernel(self.stream)
 
     @property
     def tokens_per_pass(self) -> int:
         if isinstance(self.chunk_size, int):
             return self.chunk_size
-        return LARGE_CHUNK if self._fused and self.stream.device.type != "cpu" else SMALL_CHUNK
+        return LARGE_CHUNK if self._fused and self.stream.device.type == "cuda" else SMALL_CHUNK
+
+    def smaller(self) -> "Forward | None":
+        """The same reading in less memory at a time, if there is a way."""
+        if self.chunk_size is None or self.why_not_continue or self.tokens_per_pass <= LEAST_CHUNK:
+            return None
+        size = self.tokens_per_pass if self.prefers_one_pass else self.tokens_per_pass // 4
+        return Forward(self.stream, self.layers, max(size, LEAST_CHUNK))
 
     def new_cache(self) -> Any:
         # The decoder would make its own, but an early exit never gets it back.
@@ -122,7 +140,14 @@ class Forward:
         hooks = {layer: partial(keep, layer) for layer in self.layers}
         # Kernels such as flex attention must stay compiled, or they build a token × token matrix.
         eager = self.stream.has_compiled_decoder
-        with self.stream.evaluating(), self.stream.hooks(hooks, eager=eager), suppress(_Done):
+        is_safe = ids.shape[1] <= self.tokens_per_pass or has_flash_kernel(self.stream)
+        attention = nullcontext() if is_safe else QueryBlocks(SMALL_CHUNK)
+        with (
+            self.stream.evaluating(),
+            self.stream.hooks(hooks, eager=eager),
+            attention,
+            suppress(_Done),
+        ):
             self.stream.decoder(
                 torch.tensor(ids, dtype=torch.long, device=device),
                 **{name: value for name, value in options.items() if name in self._accepts},
@@ -171,6 +196,17 @@ class Forward:
     @cached_property
     def _cache_kinds(self) -> set[str]:
         return {type(layer).__name__ for layer in self.new_cache().layers}
+
+
+def _quantises_across_tokens(module: Any) -> bool:
+    # bitsandbytes' 8 bits set apart each feature that is large in any token. Some schemes of
+    # compressed-tensors and torchao give all of a pass's tokens one scale.
+    if type(module).__name__ == "Linear8bitLt":
+        return bool(module.state.threshold)
+    inputs = getattr(getattr(module, "quantization_scheme", None), "input_activations", None)
+    if inputs is not None:
+        return inputs.dynamic is True and inputs.strategy == "tensor"
+    return "PerTensor" in str(getattr(module._parameters.get("weight"), "act_quant_kwargs", ""))
 
 
 def _pick(index: Int[torch.Tensor, " row"], hidden: Hidden) -> Float[torch.Tensor, "row d"]:

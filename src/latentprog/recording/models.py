@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from functools import cache, cached_property, partial
 from numbers import Integral
 from typing import Any, Protocol, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from jaxtyping import Float
@@ -25,6 +25,7 @@ Made = TypeVar("Made")
 
 _is_examining = ContextVar("is_examining", default=False)
 _edits: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
+_unpacked: WeakSet[nn.Module] = WeakSet()
 
 
 @contextmanager
@@ -167,7 +168,15 @@ class ResidualStream:
             self._held_fingerprint = None
 
     def _read_fingerprint(self) -> str:
+        self._unpack()
         return fingerprint(self.decoder, self.blocks)
+
+    def _unpack(self) -> None:
+        """Let a quantised model make its first whole pass, in which it may rewrite its weights."""
+        config = getattr(self.model, "config", None)
+        if getattr(config, "quantization_config", None) and self.decoder not in _unpacked:
+            self._visits(self.model)
+            _unpacked.add(self.decoder)
 
     @property
     def edits(self) -> list[str]:
@@ -270,6 +279,7 @@ class ResidualStream:
 
     def _check_runs_plainly(self) -> None:
         """See, in a pass over one token, that no block runs twice."""
+        self._unpack()
         if self._runs_plainly:
             return
         visits = [block for block, _ in self._visits(self.decoder)]

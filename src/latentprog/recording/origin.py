@@ -37,7 +37,7 @@ class Origin(BaseModel, frozen=True):
     """A model as it computes now.
 
     Attributes:
-        model_fingerprint: `ResidualStream.fingerprint`.
+        model_fingerprint: `ResidualStream.fingerprint`, or "" if only a server has the weights.
         edits: `ResidualStream.edits`.
         behaviour: [part, token, 8]: random projections of its states, or logits, on fixed tokens.
         is_half: Whether they were computed in half precision.
@@ -60,6 +60,7 @@ class Origin(BaseModel, frozen=True):
         stream: ResidualStream,
         tokenizer: Any,
         compute: Callable[[Int[np.ndarray, "1 token"]], States],
+        has_weights: bool = True,
     ) -> Self:
         """Examine a model, which `compute` runs on some token ids."""
         size = min(tokenizer.vocab_size, getattr(stream.config, "vocab_size", tokenizer.vocab_size))
@@ -72,7 +73,7 @@ class Origin(BaseModel, frozen=True):
         encoded = json.dumps(tokenizer.encode(SAMPLE_TEXT, add_special_tokens=False))
         dtypes = {states.dtype, *(weight.dtype for weight in stream.blocks[0].parameters())}
         return cls(
-            model_fingerprint=stream.fingerprint,
+            model_fingerprint=stream.fingerprint if has_weights else "",
             edits=stream.edits,
             behaviour=np.char.mod("%.6g", sketch).astype(float).tolist(),
             is_half=min(dtype.itemsize for dtype in dtypes) < 4,

@@ -198,7 +198,10 @@ class Planner:
         if tokens.vocabulary_hash:
             return tokens.vocabulary_hash == self.vocabulary_hash
         for step, message in zip(tokens.steps, _replies(contents), strict=False):
-            if step.generated and (content := message.content.strip()):
+            said = (message.content, message.reasoning, *(call.name for call in message.tool_calls))
+            if step.generated and (
+                content := next((s.strip() for s in said if s and s.strip()), "")
+            ):
                 text = self.codec.tokenizer.backend_tokenizer.decode(step.generated, False).strip()
                 return content in text or (bool(text) and text in content)
         return tokens.tokenizer in (None, self.codec.tokenizer.name_or_path)

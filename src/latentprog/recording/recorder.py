@@ -1,7 +1,7 @@
 """Reading a model's residual stream over token sequences and whole runs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
@@ -24,6 +24,7 @@ from latentprog.recording.pooling import span_means
 from latentprog.recording.prefixes import Context, read_contexts
 from latentprog.recording.stage import RecordingStage, TooLong
 from latentprog.recording.store import ActivationStore
+from latentprog.recording.vllm import ServerReader, VllmServer
 from latentprog.trajectories import Trajectory, TrajectoryDataset
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ class ActivationRecorder:
 
     Args:
         model: A name on the Hugging Face Hub, a folder, a transformers model, a TransformerLens
-            `TransformerBridge` or an nnsight model. A name's weights load on first use.
+            `TransformerBridge` or an nnsight model. A name's weights load on first use. Or a
+            `VllmServer`, which can `record` and `capture`, by default at the layers that it gives.
         tokenizer: A tokenizer or its name. By default, the model's own.
         layers: By default, `record` and `capture` take five evenly spaced layers from the first
             block to the last, and `pool` and `embed` take every layer.
@@ -60,7 +62,7 @@ class ActivationRecorder:
 
     def __init__(
         self,
-        model: PathLike | Model,
+        model: PathLike | Model | VllmServer,
         tokenizer: PathLike | Tokenizer | None = None,
         layers: Iterable[int] | None = None,
         *,
@@ -72,11 +74,20 @@ class ActivationRecorder:
         device_map: Any = None,
         revision: str | None = None,
     ) -> None:
-        self._handle = ModelHandle(
-            model, blocks, dtype=dtype, device_map=device_map, revision=revision
-        )
         if isinstance(tokenizer, int | list | tuple | range | np.ndarray):
             raise TypeError(f"The second argument is the tokenizer. Pass layers={tokenizer!r}.")
+        self._server = None
+        if isinstance(model, VllmServer):
+            if (blocks, dtype, device_map, revision, chunk_size) != (None,) * 4 + ("auto",):
+                raise ValueError(
+                    "blocks, chunk_size, dtype, device_map and revision do not apply to a server."
+                )
+            self._server = ServerReader(model, layers)
+            self._handle, layers = self._server.handle, self._server.layers
+        else:
+            self._handle = ModelHandle(
+                model, blocks, dtype=dtype, device_map=device_map, revision=revision
+            )
         outline = self._handle.outline
         self.layers = None if layers is None else outline.checked_layers(layers)
         self._tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
@@ -122,9 +133,10 @@ class ActivationRecorder:
             raise ValueError(f"Position {outside[0]} is outside a sequence of {len(ids)} tokens.")
         distinct, order = np.unique(asked % len(ids), return_inverse=True)
         context = Context(ids, distinct if len(distinct) else np.zeros(1, int))
-        ((_, rows),) = read_contexts(self._forward, [context])
+        read = self._server.read if self._server else partial(read_contexts, self._forward)
+        ((_, rows),) = read([context])
         check_finite(rows, "The model's activations")
-        return {layer: rows[i, order] for i, layer in enumerate(self._forward.layers)}
+        return {layer: rows[i, order] for i, layer in enumerate(self._row_layers)}
 
     def pool(
         self,
@@ -144,6 +156,7 @@ class ActivationRecorder:
         Returns:
             The means at `pooled_layers`, in the order of `sequences`.
         """
+        self._refuse_server("pool or embed")
         ids = [self._checked_ids(tokens, f"Sequence {i}") for i, tokens in enumerate(sequences)]
         shape = np.shape(spans)
         if len(shape) != 3 or shape[::2] != (len(ids), 2) or 0 in shape:
@@ -222,7 +235,10 @@ class ActivationRecorder:
         stride = as_int("stride", stride, 1)
         if max_tokens is not None:
             max_tokens = as_int("max_tokens", max_tokens, 1)
-        limits = [n for n in (max_tokens, self._handle.outline.context_length) if n is not None]
+        if cluster:
+            self._refuse_server("use a cluster")
+        served = self._server and self._server.max_tokens
+        limits = [n for n in (max_tokens, self._handle.outline.context_length, served) if n]
         stage = RecordingStage(
             self._handle.for_workers() if cluster else self._handle,
             self._row_layers,
@@ -230,6 +246,7 @@ class ActivationRecorder:
             Planner(self.tokenizer, *self._template),
             RowRule(stride, tokens, visible_only, drop_reasoning, min(limits, default=None)),
             as_path(path),
+            self._server,
         )
         return stage.run(runs.for_shard(shard), too_long, cluster, progress)
 
@@ -237,8 +254,13 @@ class ActivationRecorder:
     def _forward(self) -> Forward:
         return Forward(self.stream, self._row_layers, self._chunk_size)
 
+    def _refuse_server(self, what: str) -> None:
+        if self._server:
+            raise ValueError(f"A recorder on a server cannot {what}. Give it the model itself.")
+
     def _origin(self, layers: Sequence[int]) -> Origin:
         """What the model computes at these layers now."""
+        self._refuse_server("pool or embed")
         return Origin.of(self.stream, self.tokenizer, Forward(self.stream, layers, None).states)
 
     def _checked_ids(self, token_ids: Any, what: str) -> Int[np.ndarray, " token"]:
@@ -248,10 +270,10 @@ class ActivationRecorder:
             )
         is_batch_of_one = np.ndim(token_ids) == 2 and len(token_ids) == 1
         ids = as_indices(token_ids[0] if is_batch_of_one else token_ids, what)
-        limit = self.stream.context_length
+        limit = self._handle.outline.context_length
         if not 0 < len(ids) <= (limit or len(ids)):
             raise ValueError(f"{what} has {len(ids)} tokens; the model's context is 1 to {limit}.")
-        check_vocabulary(ids, self.stream.config, what)
+        check_vocabulary(ids, self._handle.outline.config, what)
         return ids
 
     def __repr__(self) -> str:

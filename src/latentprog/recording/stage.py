@@ -6,7 +6,7 @@ import shutil
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -22,17 +22,18 @@ from tqdm.auto import tqdm
 
 from latentprog._provenance import as_stored
 from latentprog.cluster import RayCluster
-from latentprog.cluster.jobs import Failures, map_jobs
+from latentprog.cluster.jobs import Failures, map_jobs, released
 from latentprog.cluster.stage import Stage, Workers
 from latentprog.recording.checks import check_vocabulary, dtype_name
 from latentprog.recording.forward import ChunkSize, Forward
 from latentprog.recording.handle import ModelHandle
 from latentprog.recording.origin import Origin, disagreement
 from latentprog.recording.planning import Plan, Planner, RowRule
-from latentprog.recording.prefixes import read_contexts
+from latentprog.recording.prefixes import Context, read_contexts
 from latentprog.recording.run_files import DamagedFileError, RunInfo
 from latentprog.recording.settings import SETTINGS_FILE, StoreSettings
 from latentprog.recording.store import ActivationStore
+from latentprog.recording.vllm import ServerReader
 from latentprog.trajectories import Trajectory, TrajectoryDataset
 
 TooLong = Literal["error", "truncate", "skip"]
@@ -53,6 +54,7 @@ class RecordingStage(Stage):
     planner: Planner
     rule: RowRule
     path: Path
+    server: ServerReader | None = None
 
     def run(
         self,
@@ -68,6 +70,7 @@ class RecordingStage(Stage):
             self.on_workers(
                 cluster,
                 most=len(set(task_of.values())),
+                threads=self.server.server.in_flight if self.server else 1,
                 uses_gpu=True,
                 writes=[self.path / "rows"],
                 progress=progress,
@@ -115,7 +118,8 @@ class RecordingStage(Stage):
             _state_needs(store, list(plans.values()), progress)
             tasks: dict[str, list[Plan]] = {}
             for run_id, plan in plans.items():
-                tasks.setdefault(task_of[run_id], []).append(plan)
+                # A server shares prefixes by itself, and wants many requests at once.
+                tasks.setdefault(run_id if self.server else task_of[run_id], []).append(plan)
             workers.map(self.record, tasks, "Recording", claims=store.path / "locks")
             return store
 
@@ -196,15 +200,21 @@ class RecordingStage(Stage):
         return f"The store at {self.path} came from another computation"
 
     def start(self) -> None:
-        stream = self.handle.stream
+        has_weights = self.server is None or self.server.server.check
+        stream = self.handle.stream if has_weights else self.handle.outline
         self._forward = Forward(stream, self.layers, self.chunk_size)
         passes: list[torch.Tensor] = []
 
         def states(ids: np.ndarray) -> torch.Tensor:
-            passes.append(self._forward.states(ids))
+            if has_weights:
+                passes.append(self._forward.states(ids))
+            else:
+                passes.extend(
+                    rows for _, rows in self._read([Context(ids[0], np.arange(ids.size))])
+                )
             return passes[0]
 
-        self._origin = Origin.of(stream, self.planner.codec.tokenizer, states)
+        self._origin = Origin.of(stream, self.planner.codec.tokenizer, states, has_weights)
         sample = passes[0]  # The stream's dtype need not be that of the weights.
         options: dict[str, Any] = dataclasses.asdict(self.rule) | {
             "chat_template": self.planner.template_hash,
@@ -213,12 +223,12 @@ class RecordingStage(Stage):
         self._settings = StoreSettings(
             model=stream.name,
             revision=self.handle.revision,
-            model_fingerprint=self._origin.model_fingerprint,
+            model_fingerprint=self._origin.model_fingerprint or None,
             tokenizer=self.planner.codec.tokenizer.name_or_path or None,
             vocabulary_hash=self.planner.vocabulary_hash,
             layers=tuple(self.layers),
             width=sample.shape[-1],
-            dtype=dtype_name(sample.dtype),
+            dtype=None if self.server else dtype_name(sample.dtype),  # Its first rows will tell.
             stride=options.pop("stride"),
             options=as_stored(options),
         )
@@ -232,7 +242,7 @@ class RecordingStage(Stage):
         run_id = plan.info.run_id
         if not np.array_equal(plan.row_positions, store.positions(run_id)):
             return 1.0
-        parts = dict(read_contexts(self._forward, plan.contexts()))
+        parts = dict(self._read(plan.contexts()))
         again = torch.cat([parts[index] for index in sorted(parts)], dim=1)
         stored = torch.stack([store.rows(run_id, layer) for layer in self.layers])
         return disagreement(stored, again, self._origin.is_half)
@@ -253,15 +263,42 @@ class RecordingStage(Stage):
 
     def record(self, plans: Sequence[Plan]) -> None:
         """Record those of a task's runs that the store lacks."""
-        try:
-            self._record_together(plans)
+        if len(plans) == 1:
+            self._record_alone(plans[0])
             return
-        except (ValueError, torch.OutOfMemoryError):
-            if len(plans) == 1:
-                raise
+        try:
+            self._record_together(plans, self._forward)
+            return
+        except (ValueError, torch.OutOfMemoryError) as error:
+            released(error)
         # One run that overflows or does not fit must not cost the task's others.
-        alone = {plan.info.run_id: [plan] for plan in plans}
-        map_jobs(self._record_together, alone, description="The task's runs", progress=False)
+        alone = {plan.info.run_id: plan for plan in plans}
+        map_jobs(self._record_alone, alone, description="The task's runs", progress=False)
+
+    def _record_alone(self, plan: Plan) -> None:
+        """Record one run, in ever smaller chunks for as long as memory runs out."""
+        forward = self._forward
+        while True:
+            try:
+                return self._record_together([plan], forward)
+            except torch.OutOfMemoryError as error:
+                if (smaller := forward.smaller()) is None:
+                    raise
+                released(error)
+            forward = smaller
+
+    def _no_rows(self) -> torch.Tensor:
+        store, first = self._store, np.zeros(1, int)
+        if store.settings.dtype is None:  # Only a server's answer tells it.
+            return next(self._read([Context(first, first)]))[1][:, :0]
+        return torch.empty(len(self.layers), 0, store.width, dtype=store.dtype)
+
+    def _read(
+        self, contexts: Sequence[Context], forward: Forward | None = None
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        if self.server:
+            return self.server.read(contexts)
+        return read_contexts(forward or self._forward, contexts)
 
     @cached_property
     def _store(self) -> ActivationStore:
@@ -271,7 +308,7 @@ class RecordingStage(Stage):
             self._origin.check_continues(stored, self._refusal)
         return store
 
-    def _record_together(self, plans: Sequence[Plan]) -> None:
+    def _record_together(self, plans: Sequence[Plan], forward: Forward) -> None:
         """Read the runs together, and write each one the moment that its last row is known."""
         store = self._store
         plans = [plan for plan in plans if plan.info.run_id not in store]
@@ -286,8 +323,8 @@ class RecordingStage(Stage):
 
         for plan in plans:
             if not plan.texts:
-                write(plan, torch.empty(len(self.layers), 0, store.width, dtype=store.dtype))
-        for index, rows in read_contexts(self._forward, [c for own in contexts for c in own]):
+                write(plan, self._no_rows())
+        for index, rows in self._read([c for own in contexts for c in own], forward):
             run = owners[index]
             parts[run][index] = rows
             if len(parts[run]) == len(contexts[run]):
@@ -305,10 +342,11 @@ def _state_needs(store: ActivationStore, plans: Sequence[Plan], progress: bool) 
         raise OSError(f"Recording needs {space}. Use another disk, fewer layers or more stride.")
     if progress and plans:
         sources = Counter(plan.info.rendering for plan in plans)
+        dtype = f" in {store.settings.dtype}" if store.settings.dtype else ""
         n_cut = sum(bool(plan.info.cut_at) for plan in plans)
         print(
             f"Recording {len(plans):,} runs ({n_cut:,} truncated; token ids: "
             f"{', '.join(f'{n:,} {source}' for source, n in sources.items())}): {n_rows:,} rows "
-            f"× {len(store.layers)} layers in {store.settings.dtype}. This needs {space}.",
+            f"× {len(store.layers)} layers{dtype}. This needs {space}.",
             file=sys.stderr,
         )

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -240,8 +241,10 @@ class ActivationStore:
             contents = run.contents
             # A run that holds only labels may stand for the recorded one.
             has_text = contents.messages or contents.tokens
+            # Rows that came through the template do not depend on ids that were read since.
+            forms = [contents, replace(contents, tokens=None)][: 1 + (info.rendering == "template")]
             if info.n_steps != run.n_steps or (
-                has_text and info.content_hash != run_files.content_hash(contents)
+                has_text and info.content_hash not in map(run_files.content_hash, forms)
             ):
                 return "changed since recording"
         if tensors and (tensors["steps"] >= run.n_steps).any():

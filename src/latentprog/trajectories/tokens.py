@@ -18,11 +18,13 @@ class StepTokens:
             unless the chat template rewrote history.
         added: The rest of the prompt.
         generated: The reply.
+        logprobs: The log-probability of each of its tokens, as a server gave them, or None.
     """
 
     kept: int
     added: list[int]
     generated: list[int]
+    logprobs: list[float | None] | None = None
 
     def __repr__(self) -> str:
         added, generated = len(self.added), len(self.generated)

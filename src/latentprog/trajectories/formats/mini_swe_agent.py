@@ -14,6 +14,7 @@ from latentprog.trajectories.formats._parts import (
     text_of,
     tool_call,
 )
+from latentprog.trajectories.formats._served import TokenLog, turn_of
 from latentprog.trajectories.messages import Message, ToolCall
 from latentprog.trajectories.trajectory import Trajectory
 
@@ -82,6 +83,10 @@ def to_trajectory(data: Mapping[str, Any], *, id: str, task_id: str | None = Non
         errors = [(e.get("extra") or {}).get("interrupt_type") for e in entries].count(
             "FormatError"
         )
+    model = optional_text((config.get("model") or {}).get("model_name"))
+    log = TokenLog(model)
+    for entry in filter(_is_turn, entries):
+        log.add(turn_of((entry.get("extra") or {}).get("response")))
     calls_tools = any(not call.inline for message in messages for call in message.tool_calls)
     return Trajectory(
         id,
@@ -89,7 +94,8 @@ def to_trajectory(data: Mapping[str, Any], *, id: str, task_id: str | None = Non
         messages=messages,
         tools=[BASH_TOOL] if calls_tools else [],
         exit_status=optional_text(info.get("exit_status")),
-        model=optional_text((config.get("model") or {}).get("model_name")),
+        tokens=log.tokens,
+        model=model,
         metadata={
             "format": f"{NAME}-v{1 if is_v1 else 2}",
             "format_errors": errors,
