@@ -381,8 +381,8 @@ def test_a_run_that_does_not_fit_is_read_in_chunks_and_costs_no_other(chunk_size
         assert_replays(store, run.id, tiny_model(), spelled_turns(run))
 
 
-def test_a_run_that_was_rendered_still_matches_once_its_ids_are_known(tmp_path):
-    run = tiny_run()
+def test_a_run_of_mini_swe_agent_still_matches_now_that_its_ids_are_read(tmp_path):
+    run = tiny_run().replace(metadata={"format": "mini-swe-agent-v2"})
     known = run.replace(tokens=RecordedTokens(compact_turns(spelled_turns(run))))
     record([run], tmp_path / "rendered").check_matches([known])
     with pytest.raises(ValueError, match="changed since recording"):

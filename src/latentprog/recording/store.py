@@ -241,8 +241,9 @@ class ActivationStore:
             contents = run.contents
             # A run that holds only labels may stand for the recorded one.
             has_text = contents.messages or contents.tokens
-            # Rows that came through the template do not depend on ids that were read since.
-            forms = [contents, replace(contents, tokens=None)][: 1 + (info.rendering == "template")]
+            # Release 0.2 did not read the ids in mini-swe-agent's files, and rendered those runs.
+            may_lack_ids = str(run.metadata.get("format")).startswith("mini-swe-agent")
+            forms = [contents, replace(contents, tokens=None)][: 1 + may_lack_ids]
             if info.n_steps != run.n_steps or (
                 has_text and info.content_hash not in map(run_files.content_hash, forms)
             ):
