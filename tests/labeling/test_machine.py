@@ -113,6 +113,13 @@ def test_a_property_follows_the_results_that_it_came_from(tmp_path):
     assert last(stored, lax) == {"edited": True, "clean": True, "touches_oracle": False}
     with pytest.warns(UserWarning, match="is now unknown"):
         assert last(stored, strict)["clean"] is None
+    with pytest.warns(UserWarning, match="'clean' is now unknown"):  # Its function now fails.
+        assert last(runs, toy_task(test_command="true"))["clean"] is None
+
+    ends = runs.with_labels("ends", lambda run: run.labels("full_correctness", "same_step")[-1])
+    for task, expected in ((strict, 0), (lax, 1)):
+        ends = label_runs(ends, [task], progress=False)
+        assert ends[0].labels("ends").tolist() == [expected]
 
 
 @pytest.mark.parametrize("with_its_janitors", [False, True])

@@ -128,3 +128,13 @@ def test_ignored_files_that_the_program_needs(tmp_path):
         assert labeler.evaluate(toy_task(source=folder)).tests.passed
     tracked = {".gitignore", "gen/table.py", "test_a.py"}
     assert files_seen(folder) == (tracked | {"node_modules/a/b.js"}, tracked)
+
+
+def test_a_folder_need_not_be_a_working_repository(tmp_path):
+    write_tree(
+        tmp_path, {".gitignore": "inner\n", "inner/a.py": "\n", "inner/.gitignore": ".env\n"}
+    )
+    git(tmp_path, "init")
+    for extra in ({".env": "\n"}, {".git": "gitdir: /gone\n"}):
+        folder = Folder(write_tree(tmp_path / "inner", extra))
+        assert files_seen(folder)[0] == {"a.py", ".gitignore"}

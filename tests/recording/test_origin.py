@@ -158,6 +158,21 @@ def test_a_hook_that_spares_short_texts_is_found_in_a_stored_run(tmp_path):
         record(model, tmp_path)
 
 
+def test_a_hook_that_acts_only_while_an_agent_writes_is_found_in_a_stored_run(tmp_path):
+    agent = LocalModel(new_model(), TOKENIZER, max_new_tokens=8)
+    options = {"actions": Rewrite(), "max_steps": 1, "progress": False}
+
+    def steered(strength):
+        with hooked(lambda hidden: hidden + strength * bool(agent.writing))(agent.model):
+            generate_runs(agent, [TASK], tmp_path, **options)
+
+    steered(2)
+    steered(2)
+    for again in (lambda: steered(-2), lambda: generate_runs(agent, [TASK], tmp_path, **options)):
+        with pytest.raises(ValueError, match="no longer writes them"):
+            again()
+
+
 def test_other_blocks_and_another_normaliser_are_refused(tmp_path):
     model, lower = new_model(), tiny_tokenizer()
     lower.backend_tokenizer.normalizer = Lowercase()

@@ -76,9 +76,11 @@ def check_stored(run: Trajectory, wanted: Mapping[str, Any], path: Path) -> None
         now.check_continues(then, refusal)
 
 
-def lacks_origin(run: Trajectory) -> bool:
-    """Whether it is a run of release 0.2, which only its own contents say much about."""
-    return "workspace" not in run.metadata.get("generation", {}) and run.n_steps > 0
+def is_in_doubt(run: Trajectory, wanted: Mapping[str, Any]) -> bool:
+    """Whether only its contents can tell: it is of release 0.2, or a user's hooks have changed."""
+    stored = run.metadata.get("generation", {})
+    then, now = (side.get("origin", {}).get("hooks") for side in (stored, wanted))
+    return run.n_steps > 0 and (then != now or "workspace" not in stored)
 
 
 def has_commands_of(run: Trajectory, task: Task, actions: Actions) -> bool:

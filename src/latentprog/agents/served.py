@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from http.client import HTTPException
 from typing import Any
 
 from latentprog._http import ServerRefusal, ask, root_of
@@ -73,6 +74,8 @@ class ServedRun:
             if is_refusal and _TOO_LONG.search(str(error)):
                 raise end_of_run("ContextWindowExceeded") from error
             raise
+        self._identify()  # It may only just have come up. If it does not say now, it never will.
+        self._has_asked = True
         answer = response.model_dump() if hasattr(response, "model_dump") else response
         if self._kind == LLAMA_CPP:
             self._latest = self._llama_turn(messages, {**self._given, **options}, answer)
@@ -84,15 +87,10 @@ class ServedRun:
     def _identify(self) -> None:
         """Ask which server this is, since others refuse arguments that they do not know."""
         if not self._has_asked:
-            try:
-                owner = self._ask("/v1/models")["data"][0]["owned_by"]
+            with suppress(OSError, HTTPException, ValueError, LookupError, TypeError):
+                owner = self._ask("/v1/models", timeout=30)["data"][0]["owned_by"]
                 self._kind = owner if owner in (VLLM, SGLANG, LLAMA_CPP) else self._kind
-            except ServerRefusal as refusal:
-                if refusal.status == 503:  # It is starting, and the request is repeated.
-                    raise
-            except (ValueError, LookupError, TypeError):
-                pass  # It is none of them.
-            self._has_asked = True
+                self._has_asked = True
 
     def _options(self) -> dict[str, Any]:
         extra = dict(self._given.get("extra_body") or {})
@@ -135,7 +133,7 @@ class ServedRun:
                 return Turn(prompt, generated, logprobs)
         return None
 
-    def _ask(self, path: str, body: Any = None) -> Any:
-        timeout = self._given.get("timeout") or 600
+    def _ask(self, path: str, body: Any = None, timeout: float = 600) -> Any:
+        timeout = self._given.get("timeout") or timeout
         key = self._given.get("api_key")
         return ask(root_of(str(self._url)) + path, body, api_key=key, timeout=timeout)

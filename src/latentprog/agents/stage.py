@@ -12,7 +12,7 @@ from latentprog.agents.local_model import LocalModel
 from latentprog.agents.resuming import (
     check_stored,
     has_commands_of,
-    lacks_origin,
+    is_in_doubt,
     model_settings,
     starts_alike,
     task_settings,
@@ -76,7 +76,9 @@ class GenerationStage(Stage):
             }
             for run_id, run in runs.items():
                 check_stored(run, settings[task_of[run_id]], paths[run_id])
-            self._check_older(workers, [run for run in runs.values() if lacks_origin(run)], folder)
+            self._check_contents(
+                workers, [run for run in runs.values() if is_in_doubt(run, shared)], folder
+            )
             folder.mkdir(parents=True, exist_ok=True)
             jobs = {
                 run_id: RunJob(run_id, task, paths[run_id], settings[task])
@@ -85,7 +87,7 @@ class GenerationStage(Stage):
             runs |= workers.map(self.generate, jobs, "Generating", groups=task_of)
         return [runs[f"{task}/{n}"] for task in self.tasks for n in range(n_rollouts)]
 
-    def _check_older(self, workers: Workers, runs: list[Trajectory], folder: Path) -> None:
+    def _check_contents(self, workers: Workers, runs: list[Trajectory], folder: Path) -> None:
         """Refuse runs that only their own contents can show to be another job's."""
         cause = None
         if not all(
@@ -96,7 +98,7 @@ class GenerationStage(Stage):
             # One is enough, since on another device rounding changes some draws.
             sample = {run.id: run for run in runs[:RUNS_WRITTEN_AGAIN]}
             if not any(workers.map(self.write_again, sample, "Comparing").values()):
-                cause = "the model no longer writes them, as with another template, head or edit"
+                cause = "the model no longer writes them, as with another template, head or hook"
         if cause:
             raise ValueError(
                 f"The runs in {folder} were generated with other settings: {cause}. Use the same "

@@ -70,7 +70,7 @@ def claim(
             origin.check_continues(known, refusal)
         task = next((task for task in manifest.tasks if task_path(folder, task).exists()), None)
         # Hooks may act on any token, and release 0.2 kept no origin, so a task is embedded again.
-        if task and (known is None or known.is_hooked or origin.is_hooked):
+        if task and (known is None or known.hooks or origin.hooks):
             then, now = (
                 x.flatten(1, 2).transpose(0, 1)
                 for x in (read_task(folder, task), embed_again(task))
@@ -80,7 +80,7 @@ def claim(
                     f"{refusal}: those of task {task.id!r} now come out {share:.1%} different. "
                     "Use the same model to resume, or another folder."
                 )
-    if known is None or (known.is_hooked and not origin.is_hooked and task):
+    if known is None or (known.hooks and not origin.hooks and task):
         origin.save(folder)
     write_text(folder / MANIFEST_NAME, json.dumps(MANIFEST_FORMAT.tag | manifest.model_dump()))
 

@@ -27,7 +27,7 @@ from latentprog.interventions.directions import (
 )
 from latentprog.interventions.positions import Chooser, Positions
 from latentprog.metrics.inputs import Values
-from latentprog.recording.models import Hidden, ResidualStream, Writer, unless_examining
+from latentprog.recording.models import Hidden, OwnHook, ResidualStream, Writer
 
 Change = Callable[[Hidden], Hidden]
 
@@ -48,8 +48,7 @@ class Edit:
     ) -> None:
         self._name, self._stream, self._chooser = name, stream, chooser
         self._hooks = {
-            layer: unless_examining(partial(self._apply, change))
-            for layer, change in changes.items()
+            layer: OwnHook(partial(self._apply, change)) for layer, change in changes.items()
         }
         digest = xxhash.xxh3_64()
         for array in values:

@@ -17,7 +17,7 @@ from latentprog.interventions.generation import Generation, Generations
 from latentprog.interventions.positions import padding_mask, tokens_of
 from latentprog.interventions.scoring import Probes, ProbeStack, Scores
 from latentprog.metrics.cases import ratio
-from latentprog.recording.models import Hidden, Writer, unless_examining
+from latentprog.recording.models import Hidden, OwnHook, Writer
 
 TokenCallback = Callable[[Int[np.ndarray, " batch"], Float[np.ndarray, "batch probe"]], object]
 """Gets one token of each row and its probabilities, which are NaN for a row that has ended."""
@@ -162,7 +162,7 @@ class Monitor:
             raise RuntimeError("This monitor is already on. Make another to nest them.")
         with ExitStack() as stack:
             stack.enter_context(self._generations.followed(self._start, self._finish))
-            stack.enter_context(self._stream.inputs(unless_examining(self._before_pass)))
+            stack.enter_context(self._stream.inputs(OwnHook(self._before_pass)))
             stack.enter_context(self._stream.hooks(self._probes.hooks(self._select, self._keep)))
             self._attached = stack.pop_all()
         return self

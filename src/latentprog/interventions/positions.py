@@ -14,7 +14,7 @@ from transformers import Cache
 
 from latentprog.interventions.generation import Generations
 from latentprog.recording.checks import as_indices
-from latentprog.recording.models import ResidualStream, Writer, unless_examining
+from latentprog.recording.models import OwnHook, ResidualStream, Writer
 
 Positions = int | Sequence[int] | np.ndarray | Tensor | slice | Literal["generated"] | None
 Places = Int[Tensor, "#batch #token"]
@@ -61,7 +61,7 @@ class Chooser:
         self._reset()
         with ExitStack() as stack:
             if self._positions is not None:
-                stack.enter_context(self._stream.inputs(unless_examining(self._before_pass)))
+                stack.enter_context(self._stream.inputs(OwnHook(self._before_pass)))
             if self._from_end or (self._positions == "generated" and not self._agent):
                 stack.enter_context(self._generations.followed())
             yield

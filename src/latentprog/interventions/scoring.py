@@ -10,7 +10,7 @@ from torch import Tensor
 
 from latentprog.interventions.directions import Constant, layer_for, vectors_of, widened
 from latentprog.probes.linear import LinearProbe
-from latentprog.recording.models import Hidden, Hook, ResidualStream, unless_examining
+from latentprog.recording.models import Hidden, Hook, OwnHook, ResidualStream
 
 Probes = LinearProbe | Iterable[LinearProbe] | Mapping[str, LinearProbe]
 Scores = Float[Tensor, "batch token probe"]
@@ -64,7 +64,7 @@ class ProbeStack:
             if layer == last:
                 report(total)
 
-        return {layer: unless_examining(partial(score, layer)) for layer in self._maps}
+        return {layer: OwnHook(partial(score, layer)) for layer in self._maps}
 
     def column(self, probe: int | str) -> int:
         if probe not in (*self.names, *range(len(self.names))):

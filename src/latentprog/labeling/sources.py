@@ -223,12 +223,12 @@ def _content_digest(folder: Path, names: tuple[str, ...], stamp: str) -> str:
 
 def _ignored_in(folder: Path) -> set[str]:
     """The untracked paths that git ignores. A folder that holds nothing else ends with a slash."""
-    git = partial(_git, folder, "-c", "core.fsmonitor=false", as_user=True)
+    trusting = ("-c", "core.fsmonitor=false", "-c", "safe.directory=*")
+    git = partial(_git, folder, *trusting, as_user=True)
     listing = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-    if (folder / ".git").exists():
-        return set(git(*listing).split("\0")) - {""}
     with suppress(ValueError):  # It lies in no repository.
-        if git("ls-files", "--cached"):
+        # One around it that tracks nothing here may well ignore the whole folder.
+        if not git("rev-parse", "--show-prefix") or git("ls-files", "--cached"):
             return set(git(*listing).split("\0")) - {""}
     empty = Scratch()
     _git(empty.path, "init", "--bare", "--template=")

@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from numbers import Integral
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -19,9 +20,6 @@ from latentprog.recording.fingerprints import fingerprint
 Hidden = Float[torch.Tensor, "batch token d"]
 Hook = Callable[[Hidden], Hidden | None]
 """Reads a layer's hidden state. It returns a replacement, or None to leave the state alone."""
-
-Seen = TypeVar("Seen")
-Made = TypeVar("Made")
 
 _is_examining = ContextVar("is_examining", default=False)
 _edits: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
@@ -38,8 +36,14 @@ def examining() -> Iterator[None]:
         _is_examining.reset(token)
 
 
-def unless_examining(hook: Callable[[Seen], Made]) -> Callable[[Seen], Made | None]:
-    return lambda seen: None if _is_examining.get() else hook(seen)
+@dataclass(frozen=True)
+class OwnHook:
+    """A hook of one of our edits or monitors. It sits out `examining`."""
+
+    hook: Callable[[Any], Any]
+
+    def __call__(self, seen: Any) -> Any:
+        return None if _is_examining.get() else self.hook(seen)
 
 
 class NnsightModel(Protocol):
@@ -134,11 +138,19 @@ class ResidualStream:
     @property
     def is_hooked(self) -> bool:
         """Whether the model has forward hooks, other than those that transformers adds itself."""
-        return any(
-            not getattr(hook, "__module__", "").startswith("transformers.")
-            for module in self.model.modules()
-            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        )
+        return any(self._added_hooks())
+
+    @property
+    def _foreign_hooks(self) -> list[Any]:
+        """Those of them that are not of our own edits and monitors."""
+        hooks = (hook.args[0] if _is_ours(hook) else hook for hook in self._added_hooks())
+        return [hook for hook in hooks if not isinstance(hook, OwnHook)]
+
+    def _added_hooks(self) -> Iterator[Any]:
+        for module in self.model.modules():
+            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+                if not getattr(hook, "__module__", "").startswith("transformers."):
+                    yield hook
 
     @property
     def has_compiled_decoder(self) -> bool:
@@ -235,10 +247,10 @@ class ResidualStream:
         self._check_adapters()
         _, *names = inspect.signature(type(self.decoder).forward).parameters
 
-        def before(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def before(hook: Any, decoder: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
             hook(dict(zip(names, args, strict=False)) | kwargs)
 
-        with self.decoder.register_forward_pre_hook(before, with_kwargs=True):
+        with self.decoder.register_forward_pre_hook(partial(before, hook), with_kwargs=True):
             yield
 
     @contextmanager
@@ -342,6 +354,11 @@ class ResidualStream:
 
     def __repr__(self) -> str:
         return f"ResidualStream({self.name!r}, blocks={self.n_blocks}, width={self.width})"
+
+
+def _is_ours(hook: Any) -> bool:
+    """Whether it is what `hooks` or `inputs` puts around a function."""
+    return isinstance(hook, partial) and getattr(hook.func, "__module__", None) == __name__
 
 
 def cache_argument(module: nn.Module) -> str:

@@ -5,8 +5,10 @@ holds a sketch of what the model does with a few fixed tokens.
 """
 
 import hashlib
+import inspect
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
@@ -41,7 +43,7 @@ class Origin(BaseModel, frozen=True):
         edits: `ResidualStream.edits`.
         behaviour: [part, token, 8]: random projections of its states, or logits, on fixed tokens.
         is_half: Whether they were computed in half precision.
-        is_hooked: Whether it had forward hooks, which may act only on other tokens than those.
+        hooks: A rough digest of a user's hooks, which may act only on other tokens, or "".
         tokenization: A digest of the tokenizer's ids for a fixed text.
         date: The time that chat templates are told, for all the runs of a store.
     """
@@ -50,7 +52,7 @@ class Origin(BaseModel, frozen=True):
     edits: list[str]
     behaviour: list[list[list[float]]]
     is_half: bool
-    is_hooked: bool
+    hooks: str
     tokenization: str
     date: datetime | None = None
 
@@ -77,7 +79,7 @@ class Origin(BaseModel, frozen=True):
             edits=stream.edits,
             behaviour=np.char.mod("%.6g", sketch).astype(float).tolist(),
             is_half=min(dtype.itemsize for dtype in dtypes) < 4,
-            is_hooked=stream.is_hooked,
+            hooks=_digest_of(stream._foreign_hooks),
             tokenization=hashlib.sha256(encoded.encode()).hexdigest()[:16],
         )
 
@@ -113,6 +115,24 @@ class Origin(BaseModel, frozen=True):
             return cls.model_validate(stored)
         except ValueError as error:
             raise ValueError(f"{path} is damaged: {error}") from error
+
+
+def _digest_of(hooks: list[Any]) -> str:
+    """Of their code, and the numbers that they name. It only says when to look more closely."""
+    parts: list[object] = []
+    for hook in hooks:
+        named = [*getattr(hook, "args", ()), *getattr(hook, "keywords", {}).values()]
+        function = getattr(hook, "func", hook)
+        named += getattr(getattr(function, "__self__", function), "__dict__", {}).values()
+        if code := getattr(function, "__code__", None):
+            named += [*code.co_consts, *(function.__defaults__ or ())]
+            with suppress(ValueError, TypeError):  # It names a variable that is not yet set.
+                outer = inspect.getclosurevars(function)
+                named += [*outer.nonlocals.values(), *outer.globals.values()]
+        parts += [code and code.co_code, *(x for x in named if isinstance(x, int | float))]
+        arrays = (x for x in named if isinstance(x, torch.Tensor | np.ndarray))
+        parts += (str(array.flatten()[:64].tolist()) for array in arrays)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16] if hooks else ""
 
 
 def logits_of(stream: ResidualStream, ids: Int[np.ndarray, "1 token"]) -> States:

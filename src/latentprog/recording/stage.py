@@ -27,7 +27,7 @@ from latentprog.cluster.stage import Stage, Workers
 from latentprog.recording.checks import check_vocabulary, dtype_name
 from latentprog.recording.forward import ChunkSize, Forward
 from latentprog.recording.handle import ModelHandle
-from latentprog.recording.origin import Origin, disagreement
+from latentprog.recording.origin import N_TOKENS, Origin, disagreement
 from latentprog.recording.planning import Plan, Planner, RowRule
 from latentprog.recording.prefixes import Context, read_contexts
 from latentprog.recording.run_files import DamagedFileError, RunInfo
@@ -154,7 +154,7 @@ class RecordingStage(Stage):
         if stored:
             origin.check_continues(stored, self._refusal)
             origin = origin.model_copy(update={"date": stored.date})
-            if not (stored.is_hooked or origin.is_hooked):
+            if not (stored.hooks or origin.hooks):
                 return origin
         elif len(store):
             started = datetime.fromtimestamp((self.path / SETTINGS_FILE).stat().st_mtime)
@@ -181,7 +181,7 @@ class RecordingStage(Stage):
                 f"The store at {self.path} does not say what computed its rows, and none of its "
                 "runs was given, so only a sample of the weights can be compared. Pass one too."
             )
-            if origin.is_hooked:
+            if origin.hooks:
                 raise ValueError(doubt)
             logging.getLogger("latentprog").warning(doubt)
         return origin
@@ -288,7 +288,7 @@ class RecordingStage(Stage):
             forward = smaller
 
     def _no_rows(self) -> torch.Tensor:
-        store, first = self._store, np.zeros(1, int)
+        store, first = self._store, np.arange(N_TOKENS)
         if store.settings.dtype is None:  # Only a server's answer tells it.
             return next(self._read([Context(first, first)]))[1][:, :0]
         return torch.empty(len(self.layers), 0, store.width, dtype=store.dtype)

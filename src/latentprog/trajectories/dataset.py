@@ -135,12 +135,16 @@ class TrajectoryDataset(Sequence[Trajectory]):
                 for unknown. A run that the mapping leaves out keeps what it has, or is unknown.
         """
         given = self._for_each_run("labels", labels)
-        return self._with_runs(
+        runs = self._with_runs(
             run.with_labels(name, given.get(run.id))
             if run.id in given or name not in run.properties
             else run
             for run in self
         )
+        if callable(labels):
+            for run in runs:
+                run._recipes = run._recipes | {name: lambda run: run.with_labels(name, labels(run))}
+        return runs
 
     def with_task_ids(self, task_ids: Mapping[str, str] | Callable[[Trajectory], str]) -> Self:
         """Set task ids from a function of a run, or from a mapping from some or all run ids."""

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, takewhile
@@ -101,7 +102,8 @@ class Trajectory:
             name: self._checked_labels(name, values) for name, values in (labels or {}).items()
         }
         self._states = propagate(versions, self.n_steps)
-        self._functions: dict[str, Property] = {}
+        # How to add each property that came from a function again. It is not saved.
+        self._recipes: dict[str, Callable[[Any], Any]] = {}
         self._contents: Contents | Callable[[], Contents] = Contents(
             messages, tuple(tools), tokens, tuple(versions)
         )
@@ -190,6 +192,7 @@ class Trajectory:
         """Add a property from one value a step, or one value for the whole run."""
         run = copy.copy(self)
         run.step_labels = self.step_labels | {name: self._checked_labels(name, values)}
+        run._recipes = {other: recipe for other, recipe in self._recipes.items() if other != name}
         return run
 
     def with_property(self, name: str, function: Property) -> Self:
@@ -202,7 +205,7 @@ class Trajectory:
         add = partial(_add_property, name, [None if np.isnan(v) else bool(v) for v in values])
         others = {key: labels for key, labels in self.step_labels.items() if key != name}
         run = self.replace(versions=add(self.contents).versions, labels=others)
-        run._functions = self._functions | {name: function}
+        run._recipes = self._recipes | {name: lambda run: run.with_property(name, function)}
         return self._as_stored(run, add)
 
     def with_task_id(self, task_id: str | None) -> Self:
@@ -225,7 +228,7 @@ class Trajectory:
             "metadata": self.metadata,
         }
         run = type(self)(**{**arguments, **changes})
-        run.source, run._functions = self.source, self._functions
+        run.source, run._recipes = self.source, self._recipes
         changed = {name: getattr(run, name) for name in bulky if name in changes}
         if "messages" in changed:
             return run
@@ -244,24 +247,27 @@ class Trajectory:
         changed = {step for step, was in results[0].items() if was != results[1].get(step)}
         stale = {step for step in changed if results[0][step] != (None, None)}
         stale = set(results[0]) if E0_STEP in stale else stale
-        own = dict.fromkeys(name for v in old for name in v.properties if name != TOUCHES_ORACLE)
-        for name in own if changed else ():
-            function = self._functions.get(name)
-            # A function may have changed its meaning, as a lambda in a loop does.
-            if (
-                function
-                and name not in self.step_labels
-                and self.with_property(name, function).versions == old
-            ):
-                run = run.with_property(name, function)
-            elif stale:
+        own = [name for v in old for name in v.properties if name != TOUCHES_ORACLE]
+        for name in dict.fromkeys([*self._recipes, *own]) if changed else ():
+            with suppress(Exception):  # A user's function must not cost them the new labels.
+                recipe = self._recipes[name]
+                # It may have changed its meaning, as a lambda in a loop does.
+                again, before = (each.labels(name, "same_step") for each in (recipe(self), self))
+                if np.array_equal(again, before, equal_nan=True):
+                    run = recipe(run)
+                    run._recipes = self._recipes
+                    continue
+            if stale:
                 warnings.warn(
-                    f"The property {name!r} is now unknown where the results that it came from "
-                    "have changed. Call `with_property` again.",
+                    f"The property {name!r} is now unknown where the results that it may have come "
+                    "from have changed. Add it again.",
                     stacklevel=5,
                 )
                 values = [None if v.step in stale else v.properties.get(name) for v in versions]
-                run = run.replace(versions=_add_property(name, values, run.contents).versions)
+                if name in run.step_labels:
+                    run = run.with_labels(name, None)
+                else:
+                    run = run.replace(versions=_add_property(name, values, run.contents).versions)
         return run
 
     def _in_memory(self) -> Self:
@@ -277,7 +283,7 @@ class Trajectory:
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process cannot count on this one's files.
-        return self.__dict__ | {"_contents": self.contents, "_functions": {}}
+        return self.__dict__ | {"_contents": self.contents, "_recipes": {}}
 
     def __copy__(self) -> Self:
         run = object.__new__(type(self))
