@@ -10,6 +10,7 @@ from tests.components import Images
 
 matplotlib.use("Agg")
 os.environ |= LOOPBACK_ONLY  # Ray reads these when it is first imported
+os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or it fetches its price list
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # the workers already fill the cores
 

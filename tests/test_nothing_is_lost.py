@@ -145,6 +145,20 @@ print([sorted(set(store.steps(id).tolist())) for id in store.run_ids])
     assert done.stdout == "[[], [0], [0, 1]]\n", done.stderr
 
 
+def test_a_huge_output_makes_no_huge_report(tmp_path):
+    store, runs = lp.ActivationStore.create(tmp_path / "store"), []
+    for n in range(9):
+        messages = [*tiny_run().messages, Message("user", "word " * 10**6 * (n == 0))]
+        runs.append(
+            lp.Trajectory(f"r{n}", task_id=n, messages=messages, labels={"p": [0, n % 2, 1]})
+        )
+        store.add(f"r{n}", {1: np.eye(3)}, steps=[0, 1, 2])
+    result = lp.HorizonSweep(0, folds=3, resamples=20).run(store, runs, progress=False)
+    page = result.report(tmp_path / "report.html").read_text()
+    assert "characters are left out" in page
+    assert len(page) < 2 * 10**6
+
+
 def test_a_truncated_run_has_the_first_rows_of_the_whole_one(tmp_path):
     messages = [*tiny_run().messages, Message("assistant", "the fix " * 4000)]
     runs = [lp.Trajectory("r", messages=messages)]

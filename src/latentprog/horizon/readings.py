@@ -17,6 +17,7 @@ from latentprog.metrics.ranking import matched_wins
 from latentprog.probes.learners import Targets
 from latentprog.trajectories import Trajectory
 
+EXAMPLE_CHARACTERS = 100_000
 EXAMPLE_RUNS = 12
 
 
@@ -144,7 +145,7 @@ class Readings:
                     pieces=as_read(texts[own], read[own])
                     if texts and end > start
                     else [step.content],
-                    output=step.output,
+                    output=_abridged(step.output),
                     is_edit=step.index in run.edit_steps,
                     probabilities={
                         name: expit(logits[start:end]).astype(float).round(3).tolist()
@@ -160,7 +161,7 @@ class Readings:
             for name in timeline.labels
             if name not in run.step_labels
         }
-        return ExampleRun(run.id, str(run.task_id), run.prompt, steps, final)
+        return ExampleRun(run.id, str(run.task_id), _abridged(run.prompt), steps, final)
 
 
 def targets_of(study: Study, analysis: str) -> Targets:
@@ -191,6 +192,14 @@ def _step_means(
     values: Float[np.ndarray, " row"], n_rows: Int[np.ndarray, " step"]
 ) -> Float[np.ndarray, " step"]:
     return np.asarray(np.add.reduceat(values, n_rows.cumsum() - n_rows, dtype=float) / n_rows)
+
+
+def _abridged(text: str) -> str:
+    """One huge output must not make a result and its report huge."""
+    if (excess := len(text) - EXAMPLE_CHARACTERS) <= 0:
+        return text
+    half = EXAMPLE_CHARACTERS // 2
+    return f"{text[:half]}\n[{excess:,} characters are left out]\n{text[-half:]}"
 
 
 def _label(value: float) -> int | None:
