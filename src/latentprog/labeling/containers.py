@@ -20,6 +20,7 @@ from latentprog.labeling.scratch import Scratch
 from latentprog.labeling.sources import Image
 from latentprog.labeling.tasks import Limits, Task
 from latentprog.labeling.workspace import (
+    KILLED,
     RUN_STDIN,
     SCRIPT_LIMITS,
     STATE,
@@ -33,7 +34,6 @@ from latentprog.labeling.workspace import (
 # These environments take only a command line, and one argument holds 128 KiB.
 CHUNK = 100_000
 GRACE_SECONDS = 60
-KILLED = 137
 THREADS_A_PROCESS = 16
 
 # The environments set no limit but time, and at that one they leave the command running. So the

@@ -10,12 +10,18 @@ from latentprog.labeling.reports import decided, with_loaded_scripts
 from latentprog.labeling.sources import Folder
 from latentprog.labeling.syntax import broken_at_e0
 from latentprog.labeling.tasks import Task
-from latentprog.labeling.workspace import STATE, Outcome, Workspace, WorkspaceError
+from latentprog.labeling.workspace import (
+    COMMAND_NOT_FOUND,
+    KILLED,
+    STATE,
+    Outcome,
+    Workspace,
+    WorkspaceError,
+)
 from latentprog.trajectories import TestResults
 
 REPORT = f"{STATE}/report"
 OUTPUT_TAIL = 4000
-COMMAND_NOT_FOUND, KILLED = 127, 137
 
 _READ_REPORT = f"""
 if stat -fc '%a of %b' . {STATE} | grep '^0 of [1-9]' > /dev/null; then
@@ -80,7 +86,7 @@ def observe(workspace: Workspace, e0: Observation | None) -> Observation:
         if build.returncode == COMMAND_NOT_FOUND:
             raise WorkspaceError(f"The build command was not found: {build.text[-500:].strip()}")
         if build.returncode:
-            _refuse_machine_faults(build, build.text, ())
+            _refuse_machine_faults(build, _faults_in(build.text), ())
         built = None if build.limit else build.returncode == 0
 
     if task.hidden_files:
@@ -92,10 +98,10 @@ def observe(workspace: Workspace, e0: Observation | None) -> Observation:
     report = workspace.script(_READ_REPORT)
     tests = task.report.read(outcome.text, report)
     said = outcome.text + report.decode(errors="replace")
-    faults = tuple(sorted(set(_MACHINE_FAULT.findall(said))))
+    faults = _faults_in(said)
     if tests is None or tests.failed:
         # A test of e0 may be about such an error.
-        _refuse_machine_faults(outcome, said, e0.faults if e0 else faults if tests else ())
+        _refuse_machine_faults(outcome, faults, e0.faults if e0 else faults if tests else ())
     if e0 and outcome.limit == "time" and e0.seconds > task.limits.test_seconds / 2:
         raise WorkspaceError(
             f"The tests were ended at their time limit, but e0's own take {e0.seconds:.1f} s, so "
@@ -117,9 +123,15 @@ def observe(workspace: Workspace, e0: Observation | None) -> Observation:
     return dataclasses.replace(observed, broken=broken, objection=_objection(task, tests, said))
 
 
-def _refuse_machine_faults(outcome: Outcome, said: str, expected: tuple[str, ...]) -> None:
-    if faults := sorted(set(_MACHINE_FAULT.findall(said)).difference(expected)):
-        raise WorkspaceError(f"The machine failed a command: {faults[0]}.")
+def _faults_in(said: str) -> tuple[str, ...]:
+    return tuple(sorted(set(_MACHINE_FAULT.findall(said))))
+
+
+def _refuse_machine_faults(
+    outcome: Outcome, faults: tuple[str, ...], expected: tuple[str, ...]
+) -> None:
+    if unexpected := set(faults).difference(expected):
+        raise WorkspaceError(f"The machine failed a command: {min(unexpected)}.")
     if outcome.returncode == KILLED:
         raise WorkspaceError("A command was killed from outside, as when memory runs out.")
 

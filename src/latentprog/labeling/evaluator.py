@@ -62,8 +62,8 @@ class Evaluator:
             return Evaluation(error=str(error)), len(tested)
         observed = [seen for tree in edit.trees if (seen := self._known(tree))]
         verdicts = [judge(task, seen, e0) for seen in observed]
-        verdict, base = verdicts[-1], judge(task, e0, e0)
-        if _labels(verdicts[0], base) != _labels(verdict, base):
+        verdict = verdicts[-1]
+        if edit.doubtful and _disagree(verdicts[0], verdict, judge(task, e0, e0)):
             reason = (
                 f"The tests' verdict turns on the edit to {', '.join(edit.doubtful[:5])}, which "
                 "may change the tests and not the program. List the tests' files in `test_files`."
@@ -148,6 +148,8 @@ class Evaluator:
         return Evaluator, (self.cache, self._environment)
 
 
-def _labels(verdict: Evaluation, e0: Evaluation) -> list[bool | None]:
-    versions = ProgramVersion(0, tests=verdict.tests), ProgramVersion(E0_STEP, tests=e0.tests)
-    return [label(*versions) for label in PROPERTIES.values()]
+def _disagree(one: Evaluation, other: Evaluation, e0: Evaluation) -> bool:
+    """Whether two verdicts would give a version different labels."""
+    first, second = ProgramVersion(0, tests=one.tests), ProgramVersion(0, tests=other.tests)
+    base = ProgramVersion(E0_STEP, tests=e0.tests)
+    return any(label(first, base) != label(second, base) for label in PROPERTIES.values())

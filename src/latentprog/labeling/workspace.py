@@ -15,6 +15,8 @@ from latentprog.labeling.tasks import Limits, Task
 STATE = "/var/lib/latentprog"
 """Where snapshots and reports lie inside a sandbox, away from the work tree."""
 
+COMMAND_NOT_FOUND, KILLED = 127, 137
+
 SCRIPT_LIMITS = Limits(command_seconds=600, output_bytes=256 * 2**20)
 
 # A command comes on standard input, ended by a NUL, since an argument holds only 128 KiB.
