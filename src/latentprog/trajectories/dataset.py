@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _log = logging.getLogger("latentprog")
+StepValues = Mapping[str, ArrayLike | None] | Callable[[Trajectory], ArrayLike | None]
 _RUNS = "Trajectory objects, such as `TrajectoryDataset.load(path)` gives"
 
 
@@ -83,6 +84,11 @@ class TrajectoryDataset(Sequence[Trajectory]):
         """The names that any run has labels for."""
         return tuple(dict.fromkeys(name for run in self for name in run.properties))
 
+    @property
+    def quantities(self) -> tuple[str, ...]:
+        """Those of `properties` whose values are real numbers."""
+        return tuple(dict.fromkeys(name for run in self for name in run.quantities))
+
     def by_task(self) -> dict[str, list[Trajectory]]:
         """The rollouts of each task. Every run needs a task id, since a guess could leak."""
         tasks: dict[str, list[Trajectory]] = {}
@@ -122,11 +128,7 @@ class TrajectoryDataset(Sequence[Trajectory]):
             )
         return self._with_runs(run.with_property(name, function) for run in self)
 
-    def with_labels(
-        self,
-        name: str,
-        labels: Mapping[str, ArrayLike | None] | Callable[[Trajectory], ArrayLike | None],
-    ) -> Self:
+    def with_labels(self, name: str, labels: StepValues) -> Self:
         """Add a property from one value a step, or one value a run.
 
         Args:
@@ -134,17 +136,19 @@ class TrajectoryDataset(Sequence[Trajectory]):
             labels: A function of a run, or a mapping from run ids. Values are 0, 1, or NaN or None
                 for unknown. A run that the mapping leaves out keeps what it has, or is unknown.
         """
-        given = self._for_each_run("labels", labels)
-        runs = self._with_runs(
-            run.with_labels(name, given.get(run.id))
-            if run.id in given or name not in run.properties
-            else run
-            for run in self
-        )
-        if callable(labels):
-            for run in runs:
-                run._recipes = run._recipes | {name: lambda run: run.with_labels(name, labels(run))}
-        return runs
+        return self._with_values(Trajectory.with_labels, name, labels, "labels")
+
+    def with_quantity(self, name: str, values: StepValues) -> Self:
+        """Add a real-valued target, which a sweep probes with ridge regression.
+
+        The share of passing tests is built in, as "passing_share".
+
+        Args:
+            name: The quantity.
+            values: A function of a run, or a mapping from run ids, that gives one number a step or
+                one for the run. NaN or None is unknown, as is a run that the mapping leaves out.
+        """
+        return self._with_values(Trajectory.with_quantity, name, values, "values")
 
     def with_task_ids(self, task_ids: Mapping[str, str] | Callable[[Trajectory], str]) -> Self:
         """Set task ids from a function of a run, or from a mapping from some or all run ids."""
@@ -175,7 +179,7 @@ class TrajectoryDataset(Sequence[Trajectory]):
     ) -> "pd.DataFrame":
         """Counts of runs, tasks, steps and edits, and the prevalence of each property.
 
-        A property's column is the share of 1s among the steps whose label is known, and
+        A property's column is its mean over the steps whose label is known, and
         `<property>_known` is the share of steps whose label is known.
 
         Args:
@@ -202,6 +206,21 @@ class TrajectoryDataset(Sequence[Trajectory]):
             choices = list(dict.fromkeys(attributes + keys))
             raise ValueError(f"Cannot group runs by {name!r}. Choose from {choices}.")
         return lambda run: run.metadata.get(name)
+
+    def _with_values(
+        self, add: Callable[..., Trajectory], name: str, values: StepValues, argument: str
+    ) -> Self:
+        given = self._for_each_run(argument, values)
+        runs = self._with_runs(
+            add(run, name, given.get(run.id))
+            if run.id in given or name not in run.properties
+            else run
+            for run in self
+        )
+        if callable(values):
+            for run in runs:
+                run._recipes = run._recipes | {name: lambda run: add(run, name, values(run))}
+        return runs
 
     def _for_each_run(
         self, name: str, values: Mapping[str, Any] | Callable[[Trajectory], Any]

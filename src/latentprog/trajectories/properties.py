@@ -60,7 +60,20 @@ PROPERTIES: dict[str, Property] = {
 TOUCHES_ORACLE = "touches_oracle"
 """Whether a version edits what judges it. `label_runs` keeps it among the version's properties."""
 
-BUILT_IN = (*PROPERTIES, TOUCHES_ORACLE)
+PASSING_SHARE = "passing_share"
+"""The built-in quantity: the share of the tests that pass. It is probed only when it is named."""
+
+BUILT_IN = (*PROPERTIES, TOUCHES_ORACLE, PASSING_SHARE)
+
+
+def passing_share(version: ProgramVersion, e0: ProgramVersion) -> float | None:
+    """The share of the tests that pass. As elsewhere, a test that errors or vanishes has failed."""
+    if version.tests is None or e0.tests is None:
+        return None
+    now, _ = paired(version.tests, e0.tests)
+    failing = _failing(now, e0.tests)
+    passing = len(set(now.passed) - failing)
+    return passing / (passing + len(failing)) if passing or failing else None
 
 
 def count_failing(version: ProgramVersion | None, e0: ProgramVersion | None) -> int | None:
@@ -151,9 +164,10 @@ def propagate(
         return {}
     e0 = versions[0] if versions[0].step == E0_STEP else ProgramVersion(E0_STEP)
     own = dict.fromkeys(name for version in versions for name in version.properties)
-    states = {name: np.full(n_steps + 1, np.nan) for name in (*PROPERTIES, *own)}
+    built_in = {**PROPERTIES, PASSING_SHARE: passing_share}
+    states = {name: np.full(n_steps + 1, np.nan) for name in (*built_in, *own)}
     for version in versions:
-        values = {name: function(version, e0) for name, function in PROPERTIES.items()}
+        values = {name: function(version, e0) for name, function in built_in.items()}
         values |= version.properties
         for name, state in states.items():
             value = values.get(name)

@@ -39,13 +39,13 @@ def _prevalence(
     steps = sum(run.n_steps for run in runs)
     columns = {}
     for name in properties:
-        known = positive = 0
+        known, total = 0, 0.0
         for run in runs:
             if name in run.properties:
                 labels = run.labels(name, timing)
                 known += int(np.count_nonzero(~np.isnan(labels)))
-                positive += int(np.count_nonzero(labels == 1))
-        columns[name] = positive / known if known else np.nan
+                total += float(np.nansum(labels))
+        columns[name] = total / known if known else np.nan
         columns[f"{name}_known"] = known / steps if steps else np.nan
     if "resolved" in properties:
         columns["runs_resolved"] = sum(

@@ -18,13 +18,15 @@ class StepTokens:
             unless the chat template rewrote history.
         added: The rest of the prompt.
         generated: The reply.
-        logprobs: The log-probability of each of its tokens, as a server gave them, or None.
+        logprobs: The log-probability of each of its tokens, as the writer gave them, or None.
+        entropies: The entropy, in nats, of the model's distribution at each of them, or None.
     """
 
     kept: int
     added: list[int]
     generated: list[int]
     logprobs: list[float | None] | None = None
+    entropies: list[float] | None = None
 
     def __repr__(self) -> str:
         added, generated = len(self.added), len(self.generated)

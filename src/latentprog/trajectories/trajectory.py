@@ -19,6 +19,7 @@ from latentprog._arguments import as_tuple, check_type
 from latentprog.trajectories.messages import Message, Step, steps_of
 from latentprog.trajectories.properties import (
     BUILT_IN,
+    PASSING_SHARE,
     PROPERTIES,
     TOUCHES_ORACLE,
     Property,
@@ -50,6 +51,7 @@ class Trajectory:
         tokens: The token ids that the run kept.
         versions: e0, then the version after each step that changed the work tree.
         labels: Users' own properties: 0, 1 or NaN for each step, or one value for the run.
+        quantities: Real-valued targets: a number or NaN for each step, or one for the run.
         n_steps: Needed only for a run without messages.
         exit_status: How the run ended, in its agent's words.
         model: The model that drove the agent.
@@ -57,6 +59,7 @@ class Trajectory:
 
     Attributes:
         source: The agent's file that the run was loaded from, if any. It is not saved.
+        quantities: The names, among `properties`, whose values are real numbers.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class Trajectory:
         tokens: RecordedTokens | None = None,
         versions: Sequence[ProgramVersion] = (),
         labels: Mapping[str, ArrayLike | None] | None = None,
+        quantities: Mapping[str, ArrayLike | None] | None = None,
         n_steps: int | None = None,
         exit_status: str | None = None,
         model: str | None = None,
@@ -100,7 +104,10 @@ class Trajectory:
         self.edit_steps = tuple(step for step in made_at if step != E0_STEP)
         self.step_labels = {
             name: self._checked_labels(name, values) for name, values in (labels or {}).items()
+        } | {
+            name: self._checked_values(name, values) for name, values in (quantities or {}).items()
         }
+        self.quantities = tuple(quantities or ())
         self._states = propagate(versions, self.n_steps)
         # How to add each property that came from a function again. It is not saved.
         self._recipes: dict[str, Callable[[Any], Any]] = {}
@@ -158,16 +165,20 @@ class Trajectory:
 
     @property
     def properties(self) -> tuple[str, ...]:
-        """The names that this run has labels for, other than "touches_oracle"."""
+        """The names that this run has labels for, other than the two that are opt-in.
+
+        Those are "touches_oracle" and "passing_share", which `labels` and a sweep know by name.
+        """
         known = {
             name: states
             for name, states in self._states.items()
-            if name != TOUCHES_ORACLE and (name not in PROPERTIES or not np.isnan(states).all())
+            if name not in (TOUCHES_ORACLE, PASSING_SHARE)
+            and (name not in PROPERTIES or not np.isnan(states).all())
         }
         return tuple(known | self.step_labels)
 
     def labels(self, name: str, timing: Timing = "next_step") -> Float[np.ndarray, " step"]:
-        """A property's value at each step: 1.0, 0.0, or NaN where it is unknown.
+        """A property's value at each step: 1.0 or 0.0, a quantity's number, or NaN if unknown.
 
         Under "next_step", a step has the labels of the program that was on disk while its tokens
         were written. Under "same_step", it has those of the program that it left. Labels that
@@ -190,10 +201,11 @@ class Trajectory:
 
     def with_labels(self, name: str, values: ArrayLike | None) -> Self:
         """Add a property from one value a step, or one value for the whole run."""
-        run = copy.copy(self)
-        run.step_labels = self.step_labels | {name: self._checked_labels(name, values)}
-        run._recipes = {other: recipe for other, recipe in self._recipes.items() if other != name}
-        return run
+        return self._with_values(name, self._checked_labels(name, values), is_quantity=False)
+
+    def with_quantity(self, name: str, values: ArrayLike | None) -> Self:
+        """Add a real-valued target from one number a step, or one number for the whole run."""
+        return self._with_values(name, self._checked_values(name, values), is_quantity=True)
 
     def with_property(self, name: str, function: Property) -> Self:
         """Add a property from `function(version, e0)`, which returns True, False or None."""
@@ -203,8 +215,7 @@ class Trajectory:
         e0 = versions[0] if versions[0].step == E0_STEP else ProgramVersion(E0_STEP)
         values = [self._checked_labels(name, function(version, e0), 1)[0] for version in versions]
         add = partial(_add_property, name, [None if np.isnan(v) else bool(v) for v in values])
-        others = {key: labels for key, labels in self.step_labels.items() if key != name}
-        run = self.replace(versions=add(self.contents).versions, labels=others)
+        run = self.replace(versions=add(self.contents).versions, **self._given(without=name))
         run._recipes = self._recipes | {name: lambda run: run.with_property(name, function)}
         return self._as_stored(run, add)
 
@@ -221,7 +232,7 @@ class Trajectory:
         arguments: dict[str, Any] = bulky | {
             "id": self.id,
             "task_id": self.task_id,
-            "labels": self.step_labels,
+            **self._given(),
             "n_steps": None if changes.get("messages") else self.n_steps,
             "exit_status": self.exit_status,
             "model": self.model,
@@ -238,6 +249,21 @@ class Trajectory:
         """A copy that holds only ids and labels, and calls `read` for its contents."""
         run = copy.copy(self)
         run._contents = read
+        return run
+
+    def _given(self, without: str | None = None) -> dict[str, dict[str, np.ndarray]]:
+        """The values that were given by step, as the constructor takes them."""
+        labels = {name: values for name, values in self.step_labels.items() if name != without}
+        quantities = {name: labels.pop(name) for name in self.quantities if name != without}
+        return {"labels": labels, "quantities": quantities}
+
+    def _with_values(
+        self, name: str, values: Float[np.ndarray, " step"], is_quantity: bool
+    ) -> Self:
+        run = copy.copy(self)
+        run.step_labels = self.step_labels | {name: values}
+        run.quantities = (*(n for n in self.quantities if n != name), *[name] * is_quantity)
+        run._recipes = {other: recipe for other, recipe in self._recipes.items() if other != name}
         return run
 
     def _relabelled(self, versions: Sequence[ProgramVersion]) -> Self:
@@ -265,7 +291,8 @@ class Trajectory:
                 )
                 values = [None if v.step in stale else v.properties.get(name) for v in versions]
                 if name in run.step_labels:
-                    run = run.with_labels(name, None)
+                    unknown = np.full(run.n_steps, np.nan)
+                    run = run._with_values(name, unknown, name in run.quantities)
                 else:
                     run = run.replace(versions=_add_property(name, values, run.contents).versions)
         return run
@@ -293,20 +320,35 @@ class Trajectory:
     def _checked_labels(
         self, name: str, values: ArrayLike | None, length: int | None = None
     ) -> Float[np.ndarray, " step"]:
+        wanted = "0, 1, or NaN for unknown"
+        labels = self._checked_values(name, values, length, wanted)
+        if (invalid := labels[(labels != 0) & (labels != 1) & ~np.isnan(labels)]).size:
+            raise ValueError(
+                f"Property {name!r} of run {self.id!r} must be {wanted}, not {invalid[0]}. "
+                "For real numbers, use `with_quantity`."
+            )
+        return labels
+
+    def _checked_values(
+        self,
+        name: str,
+        given: ArrayLike | None,
+        length: int | None = None,
+        wanted: str = "finite numbers, or NaN for unknown",
+    ) -> Float[np.ndarray, " step"]:
         length = self.n_steps if length is None else length
         where = f"Property {name!r} of run {self.id!r}"
         try:
-            labels = np.array(values, dtype=float)
+            values = np.array(given, dtype=float)
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{where} must be 0, 1, or NaN for unknown: {error}") from error
-        if labels.ndim == 0:
-            labels = np.full(length, labels)
-        if labels.shape != (length,):
-            raise ValueError(f"{where} has shape {labels.shape}, but the run has {length} steps.")
-        invalid = labels[(labels != 0) & (labels != 1) & ~np.isnan(labels)]
-        if invalid.size:
-            raise ValueError(f"{where} must be 0, 1, or NaN for unknown, not {invalid[0]}.")
-        return labels
+            raise ValueError(f"{where} must be {wanted}: {error}") from error
+        if values.ndim == 0:
+            values = np.full(length, values)
+        if values.shape != (length,):
+            raise ValueError(f"{where} has shape {values.shape}, but the run has {length} steps.")
+        if np.isinf(values).any():
+            raise ValueError(f"{where} must be {wanted}, not inf.")
+        return values
 
     def __repr__(self) -> str:
         return (

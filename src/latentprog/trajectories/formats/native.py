@@ -34,6 +34,7 @@ class _Row:
     model: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     labels: dict[str, list[Literal[0, 1] | None]] = field(default_factory=dict)
+    quantities: dict[str, list[float | None]] = field(default_factory=dict)
     versions: tuple[ProgramVersion, ...] = ()
     tools: tuple[dict[str, Any], ...] = ()
     messages: tuple[Message, ...] = ()
@@ -91,7 +92,7 @@ def write(runs: Sequence[Trajectory], path: Path, *, packed: bool, progress: boo
 
 
 def _run_line(run: Trajectory) -> bytes:
-    contents = run.contents
+    contents, given = run.contents, run._given()
     row = _Row(
         id=run.id,
         task_id=run.task_id,
@@ -101,7 +102,11 @@ def _run_line(run: Trajectory) -> bytes:
         metadata=run.metadata,
         labels={
             name: [None if value != value else 1 if value else 0 for value in values.tolist()]
-            for name, values in run.step_labels.items()
+            for name, values in given["labels"].items()
+        },
+        quantities={
+            name: [None if value != value else value for value in values.tolist()]
+            for name, values in given["quantities"].items()
         },
         versions=contents.versions,
         tools=contents.tools,
