@@ -4,8 +4,9 @@ import torch
 
 from latentprog import ActivationRecorder
 from latentprog.recording import ResidualStream, forward
+from latentprog.recording.contexts import Context
 from latentprog.recording.forward import Forward
-from latentprog.recording.prefixes import Context, read_contexts
+from latentprog.recording.prefixes import read_contexts
 from tests.recording.tiny import (
     FAMILIES,
     N_BLOCKS,
@@ -47,7 +48,7 @@ def test_a_random_tree_of_contexts_equals_separate_passes(family):
     rows = dict(read_contexts(Forward(ResidualStream(model), [2, N_BLOCKS], "auto"), contexts))
     for index, context in enumerate(contexts):
         expected = reference(model, context.ids)[[2, N_BLOCKS]]
-        assert_close(rows[index], expected[:, context.positions])
+        assert_close(rows[index].rows, expected[:, context.positions])
 
 
 def test_no_work_is_done_past_the_deepest_layer_or_the_last_row():

@@ -6,4 +6,5 @@ from .run_files import DamagedFileError as DamagedFileError
 from .run_files import RunInfo as RunInfo
 from .settings import StoreSettings as StoreSettings
 from .store import ActivationStore as ActivationStore
+from .store import Confidence as Confidence
 from .vllm import VllmServer as VllmServer

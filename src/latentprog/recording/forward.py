@@ -1,4 +1,4 @@
-"""Forward passes that stop at the deepest wanted layer, and never reach the LM head."""
+"""Forward passes that stop at the deepest wanted layer, unless log-probabilities are wanted."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -12,7 +12,10 @@ import torch
 import transformers
 from jaxtyping import Float, Int
 
+from latentprog._sites import Site
 from latentprog.recording.attention import QueryBlocks, has_flash_kernel
+from latentprog.recording.confidence import confidence
+from latentprog.recording.contexts import Collector, Found, covered, span_sums
 from latentprog.recording.feed_forward import sliced_mlps
 from latentprog.recording.models import Hidden, ResidualStream, cache_argument
 
@@ -31,12 +34,24 @@ class _Done(BaseException):
 
 
 class Forward:
-    """Reads some layers of a model, in one pass or chunk by chunk through a cache."""
+    """Reads some layers of a model, in one pass or chunk by chunk through a cache.
 
-    def __init__(self, stream: ResidualStream, layers: Sequence[int], chunk_size: ChunkSize):
+    With `logprobs`, `collect` runs every block, whatever the layers are.
+    """
+
+    def __init__(
+        self,
+        stream: ResidualStream,
+        layers: Sequence[int],
+        chunk_size: ChunkSize,
+        site: Site = "residual",
+        logprobs: bool = False,
+    ):
         self.stream = stream
         self.layers = layers
         self.chunk_size = chunk_size
+        self.site = site
+        self.logprobs = logprobs
         self._accepts = inspect.signature(type(stream.decoder).forward).parameters
         self._cache_argument = cache_argument(stream.decoder)
         if chunk_size in ("auto", None):
@@ -104,7 +119,7 @@ class Forward:
         if self.chunk_size is None or self.why_not_continue or self.tokens_per_pass <= LEAST_CHUNK:
             return None
         size = self.tokens_per_pass if self.prefers_one_pass else self.tokens_per_pass // 4
-        return Forward(self.stream, self.layers, max(size, LEAST_CHUNK))
+        return Forward(self.stream, self.layers, max(size, LEAST_CHUNK), self.site, self.logprobs)
 
     def new_cache(self) -> Any:
         # The decoder would make its own, but an early exit never gets it back.
@@ -116,8 +131,13 @@ class Forward:
         reduce: Callable[[Hidden], torch.Tensor],
         start: int = 0,
         cache: Any = None,
+        finish: Callable[[Any], torch.Tensor] | None = None,
     ) -> list[torch.Tensor]:
-        """One pass over `ids`, which begin at position `start`: `reduce` of each layer's state."""
+        """One pass over `ids`, which begin at position `start`: `reduce` of each layer's state.
+
+        With `finish`, the pass runs to its end, and `finish` of the decoder's output comes last.
+        """
+        finished = []
         results: dict[int, torch.Tensor] = {}
 
         def keep(layer: int, hidden: Hidden) -> None:
@@ -127,7 +147,7 @@ class Forward:
                     "but must be [batch, token, d]."
                 )
             results[layer] = reduce(hidden)
-            if layer == self.layers[-1]:
+            if layer == self.layers[-1] and not finish:
                 raise _Done
 
         self._check_model()
@@ -144,44 +164,68 @@ class Forward:
         attention = nullcontext() if is_safe else QueryBlocks(SMALL_CHUNK)
         with (
             self.stream.evaluating(),
-            self.stream.hooks(hooks, eager=eager),
+            self.stream.hooks(hooks, site=self.site, eager=eager),
             attention,
             suppress(_Done),
         ):
-            self.stream.decoder(
+            decoded = self.stream.decoder(
                 torch.tensor(ids, dtype=torch.long, device=device),
                 **{name: value for name, value in options.items() if name in self._accepts},
             )
+            finished += [finish(decoded)] if finish else []
         if missed := [layer for layer in self.layers if layer not in results]:
             raise ValueError(f"The model never ran layers {missed}. Check `blocks` and its order.")
-        return [results[layer] for layer in self.layers]
+        return [results[layer] for layer in self.layers] + finished
 
     def states(self, ids: Int[np.ndarray, "1 token"]) -> Float[torch.Tensor, "layer token d"]:
         """Every state of one short sequence, on the CPU."""
         return torch.stack(self.read(ids, lambda hidden: hidden[0].to("cpu", copy=True)))
 
-    def rows(
+    def collect(
         self,
         ids: Int[np.ndarray, " token"],
         start: int,
-        positions: Int[np.ndarray, " row"],
+        collectors: Sequence[Collector],
         cache: Any,
-    ) -> Float[torch.Tensor, "layer row d"]:
-        """The states at sorted `positions`, on the CPU. `cache`, if any, holds `ids[:start]`."""
+    ) -> None:
+        """Give each collector what it wants of `ids[start:]`. `cache`, if any, holds the rest."""
         self._check_model()  # now, since its passes must not meet the slices
         whole = self.chunk_size is None or (start == 0 and self.prefers_one_pass)
         n_chunks = 1 if whole else -(-(len(ids) - start) // self.tokens_per_pass)
         if n_chunks > 1 and cache is None:
             cache = self.new_cache()
-        can_slice = self._fused and not self.why_not_continue
-        blocks = self.stream.blocks[: self.layers[-1]] if can_slice else []
-        chunks = []
         for low, high in pairwise(np.linspace(start, len(ids), n_chunks + 1).astype(int).tolist()):
-            picked = torch.from_numpy(positions[(low <= positions) & (positions < high)] - low)
-            with sliced_mlps(blocks, high - low, picked, 2 * self.tokens_per_pass):
-                layers = self.read(ids[None, low:high], partial(_pick, picked), low, cache)
-            chunks.append(torch.stack([layer.cpu() for layer in layers]))
-        return torch.cat(chunks, dim=1)
+            stretch = range(low, high)
+            spans, own_spans = _merged([each.spans(stretch) for each in collectors])
+            predictions, own_predictions = _merged([c.predictions(stretch) for c in collectors])
+            found = self._find(
+                ids[low:high], low, cache, spans, predictions, collectors[0].is_pooled
+            )
+            for collector, rows, sure in zip(collectors, own_spans, own_predictions, strict=True):
+                collector.add(stretch, Found(found.rows[:, rows], found.confidence[sure]))
+
+    def _find(
+        self,
+        ids: Int[np.ndarray, " token"],
+        start: int,
+        cache: Any,
+        spans: Int[np.ndarray, "span 2"],
+        predictions: Int[np.ndarray, "predicted 2"],
+        is_pooled: bool,
+    ) -> Found:
+        wanted = torch.from_numpy(np.union1d(covered(spans), predictions[:, 0]))
+        depth = None if self.logprobs else self.layers[-1]
+        blocks = self.stream.blocks[:depth] if self._fused and not self.why_not_continue else []
+        reduce = (
+            partial(span_sums, spans) if is_pooled else partial(_pick, torch.tensor(spans[:, 0]))
+        )
+        finish = (
+            partial(confidence, self.stream, predictions=predictions) if self.logprobs else None
+        )
+        with sliced_mlps(blocks, len(ids), wanted, 2 * self.tokens_per_pass):
+            found = self.read(ids[None], reduce, start, cache, finish)
+        sure = found.pop() if self.logprobs else torch.empty(0, 2, dtype=torch.float32)
+        return Found(torch.stack([layer.cpu() for layer in found]), sure)
 
     def _check_model(self) -> None:
         self.stream._check_adapters()
@@ -211,3 +255,11 @@ def _quantises_across_tokens(module: Any) -> bool:
 
 def _pick(index: Int[torch.Tensor, " row"], hidden: Hidden) -> Float[torch.Tensor, "row d"]:
     return hidden[0].index_select(0, index.to(hidden.device))
+
+
+def _merged(
+    lists: Sequence[Int[np.ndarray, "own 2"]],
+) -> tuple[Int[np.ndarray, "distinct 2"], list[Int[np.ndarray, " own"]]]:
+    """The distinct pairs of several lists, and where each list's own are among them."""
+    distinct, places = np.unique(np.concatenate(lists), axis=0, return_inverse=True)
+    return distinct, np.split(places, np.cumsum([len(own) for own in lists[:-1]], dtype=int))

@@ -15,11 +15,18 @@ import torch
 from jaxtyping import Float
 from torch import nn
 
+from latentprog._sites import Site, check_site
 from latentprog.recording.fingerprints import fingerprint
 
 Hidden = Float[torch.Tensor, "batch token d"]
 Hook = Callable[[Hidden], Hidden | None]
 """Reads a layer's hidden state. It returns a replacement, or None to leave the state alone."""
+
+# What transformers' families call a block's parts.
+PART_NAMES = {
+    "attention": ("self_attn", "attn", "attention", "self_attention", "linear_attn"),
+    "mlp": ("mlp", "feed_forward", "ffn", "block_sparse_moe", "shared_mlp"),
+}
 
 _is_examining = ContextVar("is_examining", default=False)
 _edits: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
@@ -203,21 +210,46 @@ class ResidualStream:
         finally:
             _edits[self.decoder].remove(description)
 
-    def checked_layers(self, layers: Iterable[int]) -> tuple[int, ...]:
+    def checked_layers(self, layers: Iterable[int], site: Site = "residual") -> tuple[int, ...]:
         """The layers, sorted and without repeats, or a ValueError if the model lacks one."""
+        check_site(site)
         is_several = isinstance(layers, Iterable) and not isinstance(layers, str)
         asked: list[Any] = list(layers) if is_several else [layers]
-        valid = range(self.n_blocks + 1)
+        valid = range(site != "residual", self.n_blocks + 1)
         if not asked or not all(isinstance(n, Integral) and n in valid for n in asked):
+            first = f"1 (the first {site})" if valid.start else "0 (the input of block 1)"
             raise ValueError(
-                f"Layers {asked} are out of range: give at least one layer, each an integer from 0 "
-                f"(the input of block 1) to {self.n_blocks} (the last block of {self.name})."
+                f"Layers {asked} are out of range: give at least one layer, each an integer from "
+                f"{first} to {self.n_blocks} (the last block of {self.name})."
             )
+        for layer in asked if valid.start else ():
+            self._module_at(layer, site)
         return tuple(sorted({int(layer) for layer in asked}))
 
+    def _module_at(self, layer: int, site: Site) -> nn.Module:
+        """The module whose output is a layer's state at a site."""
+        block = self.blocks[layer - 1]
+        if site == "residual":
+            return block
+        block = getattr(block, "original_component", block)  # inside a TransformerBridge's
+        parts = {part for name, part in block.named_children() if name in PART_NAMES[site]}
+        if len(parts) != 1:
+            raise ValueError(
+                f"Block {layer} of {self.name} has no single {site} module among "
+                f"{[name for name, _ in block.named_children()]}. Choose another layer or site."
+            )
+        if "residual" in inspect.signature((part := parts.pop()).forward).parameters:
+            raise ValueError(
+                f"The {site} modules of {self.name} add the residual stream to their own output, "
+                'so that site cannot be read. Use site="residual".'
+            )
+        return part
+
     @contextmanager
-    def hooks(self, hooks: Mapping[int, Hook], *, eager: bool = True) -> Iterator[None]:
-        """Call each hook with its layer's state, in every forward pass made inside the block.
+    def hooks(
+        self, hooks: Mapping[int, Hook], *, site: Site = "residual", eager: bool = True
+    ) -> Iterator[None]:
+        """Call each hook with its layer's state at `site`, in every pass made inside the block.
 
         Hooks run in the order in which they were attached, so an inner `with` sees what an outer
         one changed. On leaving, by whatever route, exactly these hooks are removed. A hook must
@@ -226,7 +258,7 @@ class ResidualStream:
         A compiled graph ignores hooks that are attached later, so all compiled code runs eagerly
         inside the block. `eager=False` is for a caller that knows that no graph holds the blocks.
         """
-        self.checked_layers(hooks)
+        self.checked_layers(hooks, site)
         self._check_runs_plainly()
         with ExitStack() as attached:
             if eager:
@@ -237,7 +269,7 @@ class ResidualStream:
                     handle = self.blocks[0].register_forward_pre_hook(before, with_kwargs=True)
                 else:
                     after = partial(_after_block, hook)
-                    handle = self.blocks[layer - 1].register_forward_hook(after)
+                    handle = self._module_at(layer, site).register_forward_hook(after)
                 attached.enter_context(handle)
             yield
 

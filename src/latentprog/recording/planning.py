@@ -2,7 +2,8 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -10,9 +11,11 @@ from itertools import pairwise
 from typing import Any, Literal, get_args
 
 import numpy as np
-from jaxtyping import Int
+import torch
+from jaxtyping import Float, Int, Int8
 
-from latentprog.recording.prefixes import Context
+from latentprog.recording.contexts import Context, Found
+from latentprog.recording.kinds import token_kinds
 from latentprog.recording.run_files import Rendering, RunInfo, content_hash
 from latentprog.recording.templates import TemplateRendering, locate, stopped_clock
 from latentprog.recording.tokenizing import NOTHING, Codec, Tokenized
@@ -21,6 +24,7 @@ from latentprog.trajectories.tokens import common_prefix_length, vocabulary_hash
 from latentprog.trajectories.trajectory import Contents
 
 TokenSource = Literal["auto", "recorded", "template"]
+Pool = Literal["step"] | None
 
 
 @dataclass(frozen=True)
@@ -32,32 +36,50 @@ class RowRule:
     visible_only: bool
     drop_reasoning: bool
     max_tokens: int | None
+    pool: Pool = None
+    logprobs: bool = False
 
     def __post_init__(self) -> None:
+        if self.pool not in (None, "step"):
+            raise ValueError(f'pool must be "step" or None, not {self.pool!r}.')
         if self.tokens not in get_args(TokenSource):
             raise ValueError(f"tokens must be one of {get_args(TokenSource)}, not {self.tokens!r}.")
 
 
 @dataclass(frozen=True)
 class _PlannedStep:
-    """A step's context, as a change to the previous one's: whole contexts grow quadratically."""
+    """A step's context, as a change to the previous one's: whole contexts grow quadratically.
+
+    Attributes:
+        spans: The tokens to read: one each, or if they are pooled, each stretch of one kind.
+        row_of_span: The row of this step that each belongs to.
+        positions: Of each row's last token.
+        texts: A piece of the reply for each row. `characters_read` of it reach the row's end.
+        predicted: The positions of the tokens whose log-probability is kept.
+    """
 
     kept: int
     added: Int[np.ndarray, " token"]
+    spans: Int[np.ndarray, "span 2"]
+    row_of_span: Int[np.ndarray, " span"]
     positions: Int[np.ndarray, " row"]
+    kinds: Int8[np.ndarray, " row"]
+    texts: list[str]
+    characters_read: Int[np.ndarray, " row"]
+    predicted: range
 
 
 @dataclass(frozen=True)
 class Plan:
-    """All that is needed to record a run, without its messages.
-
-    Each row has a piece of `texts`, of which `characters_read` reach up to the end of its token.
-    """
+    """All that is needed to record a run, without its messages."""
 
     info: RunInfo
+    rule: RowRule
     steps: list[_PlannedStep]
-    texts: list[str]
-    characters_read: list[int]
+
+    @property
+    def n_rows(self) -> int:
+        return sum(len(step.positions) for step in self.steps)
 
     @property
     def row_steps(self) -> Int[np.ndarray, " row"]:
@@ -65,21 +87,66 @@ class Plan:
 
     @property
     def row_positions(self) -> Int[np.ndarray, " row"]:
-        return np.concatenate([np.empty(0, int), *(step.positions for step in self.steps)])
+        return _joined([step.positions for step in self.steps])
 
     def contexts(self) -> list[Context]:
         """The fewest sequences that hold the rows, in order: one, unless history was rewritten."""
-        contexts: list[Context] = []
-        ids, intact = NOTHING.ids, 0
+        groups: list[tuple[np.ndarray, list[_PlannedStep]]] = []
+        ids, intact, last = NOTHING.ids, 0, 0
         for step in self.steps:
             ids = np.concatenate([ids[: step.kept], step.added])
             intact = min(intact, step.kept)
-            if len(positions := step.positions):
-                if contexts and contexts[-1].positions[-1] < min(intact, positions[0]):
-                    positions = np.concatenate([contexts.pop().positions, positions])
-                contexts.append(Context(ids, positions))
-                intact = len(ids)
+            if ends := [
+                *step.spans[:1, 0],
+                *step.positions[-1:],
+                *step.predicted[:1],
+                *step.predicted[-1:],
+            ]:
+                earlier = groups.pop()[1] if groups and last < min(intact, *ends) else []
+                earlier.append(step)
+                groups.append((ids, earlier))
+                intact, last = len(ids), max(ends)
+        contexts = []
+        for ids, steps in groups:
+            starts, ends = np.concatenate([step.spans for step in steps]).T
+            predicted = _joined([np.array(step.predicted, int) for step in steps])
+            contexts.append(Context(ids, ends - 1, starts if self.rule.pool else None, predicted))
         return contexts
+
+    def rows(self, found: Sequence[Found]) -> Float[torch.Tensor, "layer row d"]:
+        """The rows, from what was found in each of `contexts`."""
+        states = torch.cat([each.rows for each in found], dim=1)
+        if not self.rule.pool:
+            return states
+        sums = states.new_zeros(len(states), self.n_rows, states.shape[2])
+        sums.index_add_(1, torch.from_numpy(self._row_of_span), states)
+        return sums / torch.from_numpy(self._counts)[:, None]
+
+    def details(self, found: Sequence[Found]) -> dict[str, np.ndarray]:
+        """What a run's file holds besides its rows and their steps and positions."""
+        steps = self.steps
+        details = {
+            "texts": np.frombuffer(json.dumps([t for s in steps for t in s.texts]).encode(), "u1"),
+            "characters_read": _joined([step.characters_read for step in steps]),
+            "kinds": _joined([step.kinds for step in steps]).astype(np.int8),
+        }
+        if self.rule.pool:
+            details["counts"] = self._counts
+        if self.rule.logprobs:
+            details["token_counts"] = np.array([len(step.predicted) for step in steps], np.int64)
+            sure = [np.empty((0, 2), np.float32), *(each.confidence.numpy() for each in found)]
+            details["confidence"] = np.concatenate(sure)
+        return details
+
+    @property
+    def _row_of_span(self) -> Int[np.ndarray, " span"]:
+        before = np.cumsum([0, *(len(step.positions) for step in self.steps)])
+        return _joined([s.row_of_span + n for s, n in zip(self.steps, before, strict=False)])
+
+    @property
+    def _counts(self) -> Int[np.ndarray, " row"]:
+        lengths = _joined([step.spans[:, 1] - step.spans[:, 0] for step in self.steps])
+        return np.bincount(self._row_of_span, lengths).astype(np.int64)
 
 
 class Planner:
@@ -110,7 +177,7 @@ class Planner:
         contents = run.contents
         try:
             rendering = self._rendering(contents, rule.tokens)
-            steps, texts, read, was_cut = self._rows(contents, rendering, rule, date)
+            steps, was_cut = self._rows(contents, rendering, rule, date)
         except ValueError as error:
             raise ValueError(f"Cannot record run {run.id!r}: {error}") from error
         info = RunInfo(
@@ -120,18 +187,16 @@ class Planner:
             rendering=rendering,
             cut_at=rule.max_tokens if was_cut else None,
         )
-        return Plan(info, steps, texts, read)
+        return Plan(info, rule, steps)
 
     def _rows(
         self, contents: Contents, rendering: Rendering, rule: RowRule, date: datetime | None
-    ) -> tuple[list[_PlannedStep], list[str], list[int], bool]:
+    ) -> tuple[list[_PlannedStep], bool]:
         if rule.drop_reasoning and rendering == "template":
             messages = tuple(dataclasses.replace(m, reasoning=None) for m in contents.messages)
             contents = dataclasses.replace(contents, messages=messages)
         replies = _replies(contents)
         steps: list[_PlannedStep] = []
-        texts: list[str] = []
-        read: list[int] = []
         previous, n_counted = NOTHING.ids, 0
         turns = self._turns(contents, rendering, rule.max_tokens, date)
         for step, (prompt, reply) in enumerate(turns):
@@ -142,16 +207,28 @@ class Planner:
                 tokens = tokens[_is_visible(replies, step, reply)[tokens]]
             picked = tokens[-n_counted % rule.stride :: rule.stride]
             n_counted += len(tokens)
+            kinds = token_kinds(replies[step] if replies else None, reply)
+            spans, row_of_span, last = (_stretches if rule.pool else _singles)(picked, kinds)
+            cuts = [0, *reply.offsets[last[1:], 0], len(reply.text)] if len(last) else []
             kept = common_prefix_length(previous, ids)
-            steps.append(_PlannedStep(kept, ids[kept:].copy(), picked + len(prompt)))
-            if len(picked):
-                cuts = [0, *reply.offsets[picked[1:], 0], len(reply.text)]
-                texts += [reply.text[start:end] for start, end in pairwise(cuts)]
-                read += (reply.offsets[picked, 1] - cuts[:-1]).tolist()
+            steps.append(
+                _PlannedStep(
+                    kept,
+                    ids[kept:].copy(),
+                    spans + len(prompt),
+                    row_of_span,
+                    last + len(prompt),
+                    kinds[last],
+                    [reply.text[start:end] for start, end in pairwise(cuts)],
+                    reply.offsets[last, 1] - np.array(cuts[:-1], int),
+                    # Nothing predicts a sequence's very first token.
+                    range(max(len(prompt), 1), len(ids)) if rule.logprobs else range(0),
+                )
+            )
             if len(ids) < len(whole):
-                return steps, texts, read, True
+                return steps, True
             previous = ids
-        return steps, texts, read, False
+        return steps, False
 
     def _turns(
         self, contents: Contents, rendering: Rendering, limit: int | None, date: datetime | None
@@ -205,6 +282,26 @@ class Planner:
                 text = self.codec.tokenizer.backend_tokenizer.decode(step.generated, False).strip()
                 return content in text or (bool(text) and text in content)
         return tokens.tokenizer in (None, self.codec.tokenizer.name_or_path)
+
+
+def _singles(tokens: Int[np.ndarray, " token"], kinds: np.ndarray) -> tuple[np.ndarray, ...]:
+    """A row for each token: the spans to read, the row of each, and each row's last token."""
+    return np.column_stack([tokens, tokens + 1]), np.arange(len(tokens)), tokens
+
+
+def _stretches(tokens: Int[np.ndarray, " token"], kinds: np.ndarray) -> tuple[np.ndarray, ...]:
+    """As `_singles`, with a row for each kind, in the order in which the kinds end."""
+    if not len(tokens):
+        return _singles(tokens, kinds)
+    breaks = np.flatnonzero((np.diff(tokens) > 1) | (np.diff(kinds[tokens]) != 0))
+    first, last = tokens[np.append(0, breaks + 1)], tokens[np.append(breaks, -1)]
+    last_of_kind = np.array([last[kinds[last] == kind][-1] for kind in kinds[last]])
+    ends, row_of_span = np.unique(last_of_kind, return_inverse=True)
+    return np.column_stack([first, last + 1]), row_of_span, ends
+
+
+def _joined(parts: Sequence[np.ndarray]) -> Int[np.ndarray, " n"]:
+    return np.concatenate([np.empty(0, np.int64), *parts])
 
 
 def _replies(contents: Contents) -> list[Message]:

@@ -10,10 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
-import torch
-from jaxtyping import Float, Int
-
+from latentprog.recording.contexts import Collector, Context, Found
 from latentprog.recording.forward import Forward
 from latentprog.trajectories.tokens import common_prefix_length
 
@@ -21,14 +18,6 @@ from latentprog.trajectories.tokens import common_prefix_length
 FEWEST_TOKENS_TO_SHARE = 16
 # To continue from a cache, attention needs a mask, which costs more than a small prefix saves.
 SMALLEST_SHARE = 0.1
-
-
-@dataclass(frozen=True)
-class Context:
-    """A token sequence, and the positions wanted from it: sorted, distinct and at least one."""
-
-    ids: Int[np.ndarray, " token"]
-    positions: Int[np.ndarray, " row"]
 
 
 @dataclass(frozen=True)
@@ -42,23 +31,19 @@ class _Branch:
     owns_cache: bool = True
 
 
-def read_contexts(
-    forward: Forward, contexts: Sequence[Context]
-) -> Iterator[tuple[int, Float[torch.Tensor, "layer row d"]]]:
-    """Yield each context's index and rows, as soon as they are complete."""
-    if not forward.depends_on_length:
-        contexts = [Context(c.ids[: c.positions[-1] + 1], c.positions) for c in contexts]
+def read_contexts(forward: Forward, contexts: Sequence[Context]) -> Iterator[tuple[int, Found]]:
+    """Yield each context's index and what was wanted of it, as soon as that is complete."""
+    ids = [c.ids if forward.depends_on_length else c.ids[: c.last + 1] for c in contexts]
     if forward.why_not_continue or len(contexts) < 2:
-        for index, context in enumerate(contexts):
-            yield index, forward.rows(context.ids, 0, context.positions, None)
+        for index, collector in enumerate(map(Collector, contexts)):
+            forward.collect(ids[index], 0, [collector], None)
+            yield index, collector.take()
         return
 
     # Sorting makes neighbours of the contexts that share a prefix, the shortest first.
-    order = sorted(range(len(contexts)), key=lambda index: contexts[index].ids.tobytes())
-    ids = [contexts[index].ids for index in order]
-    positions = [contexts[index].positions for index in order]
+    order = sorted(range(len(ids)), key=lambda index: ids[index].tobytes())
+    ids, collectors = [ids[index] for index in order], [Collector(contexts[i]) for i in order]
     shared = [common_prefix_length(a, b) for a, b in pairwise(ids)]
-    parts: list[list[torch.Tensor]] = [[] for _ in order]
     pending = [_Branch(0, len(order))]
     while pending:
         branch = pending.pop()
@@ -69,15 +54,10 @@ def read_contexts(
         if unfinished > low or _worth_sharing(forward, start, end, min(map(len, ids[low:high]))):
             if cache is None and unfinished < high:
                 cache = forward.new_cache()
-            wanted = [p[(start <= p) & (p < end)] for p in positions[low:high]]
-            union = np.unique(np.concatenate(wanted))
-            rows = forward.rows(ids[low][:end], start, union, cache)
-            for part, own in zip(parts[low:high], wanted, strict=True):
-                part.append(rows[:, np.searchsorted(union, own)])
+            forward.collect(ids[low][:end], start, collectors[low:high], cache)
             start = end
         for i in range(low, unfinished):
-            yield order[i], torch.cat(parts[i], dim=1)
-            parts[i].clear()
+            yield order[i], collectors[i].take()
         forks = [i for i in range(unfinished, high) if i == unfinished or shared[i - 1] == end]
         # The largest branch goes last and inherits the cache, so few copies are alive at once.
         children = sorted(pairwise([*forks, high]), key=lambda span: span[0] - span[1])

@@ -10,18 +10,21 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from torch import nn
 
-from latentprog._arguments import as_int, check_id
+from latentprog._arguments import as_int, check_id, check_type
 from latentprog._files import PathLike, as_path
+from latentprog._sites import Site, check_site
 from latentprog.cluster import RayCluster, Shard
 from latentprog.recording.checks import as_indices, check_finite, check_vocabulary
+from latentprog.recording.confidence import check_has_head
+from latentprog.recording.contexts import Context
 from latentprog.recording.forward import ChunkSize, Forward
 from latentprog.recording.handle import ModelHandle
 from latentprog.recording.loading import Tokenizer
 from latentprog.recording.models import Model, ResidualStream
 from latentprog.recording.origin import Origin
-from latentprog.recording.planning import Planner, RowRule, TokenSource
+from latentprog.recording.planning import Planner, Pool, RowRule, TokenSource
 from latentprog.recording.pooling import span_means
-from latentprog.recording.prefixes import Context, read_contexts
+from latentprog.recording.prefixes import read_contexts
 from latentprog.recording.stage import RecordingStage, TooLong
 from latentprog.recording.store import ActivationStore
 from latentprog.recording.vllm import ServerReader, VllmServer
@@ -31,6 +34,13 @@ if TYPE_CHECKING:
     from latentprog.equivalence import Embeddings, ProgramCorpus
 
 N_DEFAULT_LAYERS = 5
+DEFAULT_STRIDE = 5
+
+
+class Captured(dict[int, Float[torch.Tensor, "position d"]]):
+    """States by layer, which tell `patch` the site that they came from."""
+
+    site: Site = "residual"
 
 
 class ActivationRecorder:
@@ -46,6 +56,8 @@ class ActivationRecorder:
         tokenizer: A tokenizer or its name. By default, the model's own.
         layers: By default, `record` and `capture` take five evenly spaced layers from the first
             block to the last, and `pool` and `embed` take every layer.
+        site: "attention" or "mlp" reads the output of that module of block n in place of the
+            stream. Those sites have no layer 0.
         blocks: The blocks, or the dotted path of their list, for an unknown architecture.
         chunk_size: The most tokens in one forward pass. "auto" chunks only where that saves time
             or memory; None never does.
@@ -58,6 +70,7 @@ class ActivationRecorder:
 
     Attributes:
         layers: The layers that were asked for, sorted, or None.
+        site: Where in each of them it reads.
     """
 
     def __init__(
@@ -66,6 +79,7 @@ class ActivationRecorder:
         tokenizer: PathLike | Tokenizer | None = None,
         layers: Iterable[int] | None = None,
         *,
+        site: Site = "residual",
         blocks: str | Sequence[nn.Module] | None = None,
         chunk_size: ChunkSize = "auto",
         chat_template: str | None = None,
@@ -76,12 +90,15 @@ class ActivationRecorder:
     ) -> None:
         if isinstance(tokenizer, int | list | tuple | range | np.ndarray):
             raise TypeError(f"The second argument is the tokenizer. Pass layers={tokenizer!r}.")
-        self._server = None
+        check_site(site)
+        self.site, self._server = site, None
         if isinstance(model, VllmServer):
             if (blocks, dtype, device_map, revision, chunk_size) != (None,) * 4 + ("auto",):
                 raise ValueError(
                     "blocks, chunk_size, dtype, device_map and revision do not apply to a server."
                 )
+            if site != "residual":
+                raise ValueError(f"A server gives only the residual stream, and not site={site!r}.")
             self._server = ServerReader(model, layers)
             self._handle, layers = self._server.handle, self._server.layers
         else:
@@ -89,7 +106,7 @@ class ActivationRecorder:
                 model, blocks, dtype=dtype, device_map=device_map, revision=revision
             )
         outline = self._handle.outline
-        self.layers = None if layers is None else outline.checked_layers(layers)
+        self.layers = None if layers is None else outline.checked_layers(layers, site)
         self._tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
         self._template = chat_template, dict(template_options or {})
         depth = outline.n_blocks
@@ -97,7 +114,7 @@ class ActivationRecorder:
         spaced = {
             min(1 + i * depth // (N_DEFAULT_LAYERS - 1), depth) for i in range(N_DEFAULT_LAYERS)
         }
-        self._row_layers = self.layers or tuple(sorted(spaced))
+        self._row_layers = self.layers or outline.checked_layers(spaced, site)
         self._chunk_size = chunk_size
         Forward(outline, self._row_layers, chunk_size)  # refuses a chunk size that cannot be used
 
@@ -114,7 +131,8 @@ class ActivationRecorder:
     @property
     def pooled_layers(self) -> tuple[int, ...]:
         """The layers that `pool` and `embed` read."""
-        return self.layers or tuple(range(self._handle.outline.n_blocks + 1))
+        outline, first = self._handle.outline, int(self.site != "residual")
+        return self.layers or tuple(range(first, outline.n_blocks + 1))
 
     def capture(
         self, token_ids: torch.Tensor | ArrayLike, positions: torch.Tensor | ArrayLike | None = None
@@ -134,9 +152,11 @@ class ActivationRecorder:
         distinct, order = np.unique(asked % len(ids), return_inverse=True)
         context = Context(ids, distinct if len(distinct) else np.zeros(1, int))
         read = self._server.read if self._server else partial(read_contexts, self._forward)
-        ((_, rows),) = read([context])
+        ((_, (rows, _)),) = read([context])
         check_finite(rows, "The model's activations")
-        return {layer: rows[i, order] for i, layer in enumerate(self._row_layers)}
+        states = Captured({layer: rows[i, order] for i, layer in enumerate(self._row_layers)})
+        states.site = self.site
+        return states
 
     def pool(
         self,
@@ -168,7 +188,7 @@ class ActivationRecorder:
                     f"Sequence {i} has {len(tokens)} tokens, so its spans {own} must each have "
                     f"0 <= start < end <= {len(tokens)}."
                 )
-        forward = Forward(self.stream, self.pooled_layers, self._chunk_size)
+        forward = Forward(self.stream, self.pooled_layers, self._chunk_size, self.site)
         means = span_means(forward, ids, bounds, progress)
         check_finite(means, "The model's activations")
         return means
@@ -192,8 +212,10 @@ class ActivationRecorder:
         self,
         runs: Iterable[Trajectory],
         path: PathLike,
-        stride: int = 5,
+        stride: int | None = None,
         *,
+        pool: Pool = None,
+        logprobs: bool = False,
         tokens: TokenSource = "auto",
         visible_only: bool = False,
         drop_reasoning: bool = False,
@@ -212,7 +234,10 @@ class ActivationRecorder:
         Args:
             runs: The runs to record.
             path: The store's folder.
-            stride: Tokens are counted across a run's steps.
+            stride: The default is 5. Tokens are counted across a run's steps.
+            pool: With "step", store the mean over all of a step's tokens of each kind instead.
+            logprobs: Also keep each generated token's log-probability and entropy. The pass then
+                runs through every block.
             tokens: "auto" uses the ids that the model sampled, where the run kept them and they
                 are this tokenizer's, and else the chat template. "recorded" insists on the run's
                 ids, even those that were rendered afterwards. "template" ignores them.
@@ -232,19 +257,27 @@ class ActivationRecorder:
             check_id("task", run.task_id)
         if too_long not in get_args(TooLong):
             raise ValueError(f"too_long must be one of {get_args(TooLong)}, not {too_long!r}.")
-        stride = as_int("stride", stride, 1)
+        stride = (1 if pool else DEFAULT_STRIDE) if stride is None else as_int("stride", stride, 1)
+        if pool and stride > 1:
+            raise ValueError(f"pool={pool!r} takes every token, so leave out stride={stride}.")
+        check_type("logprobs", logprobs, int | np.bool, "True or False")
+        if logprobs:
+            self._refuse_server("keep log-probabilities, but served runs bring their own")
+            check_has_head(self._handle.outline)
         if max_tokens is not None:
             max_tokens = as_int("max_tokens", max_tokens, 1)
         if cluster:
             self._refuse_server("use a cluster")
-        served = self._server and self._server.max_tokens
-        limits = [n for n in (max_tokens, self._handle.outline.context_length, served) if n]
+        served = self._server.max_tokens if self._server else None
+        limits = (max_tokens, self._handle.outline.context_length, served)
+        limit = min(filter(None, limits), default=None)
         stage = RecordingStage(
             self._handle.for_workers() if cluster else self._handle,
             self._row_layers,
+            self.site,
             self._chunk_size,
             Planner(self.tokenizer, *self._template),
-            RowRule(stride, tokens, visible_only, drop_reasoning, min(limits, default=None)),
+            RowRule(stride, tokens, visible_only, drop_reasoning, limit, pool, bool(logprobs)),
             as_path(path),
             self._server,
         )
@@ -252,7 +285,7 @@ class ActivationRecorder:
 
     @cached_property
     def _forward(self) -> Forward:
-        return Forward(self.stream, self._row_layers, self._chunk_size)
+        return Forward(self.stream, self._row_layers, self._chunk_size, self.site)
 
     def _refuse_server(self, what: str) -> None:
         if self._server:
@@ -261,6 +294,10 @@ class ActivationRecorder:
     def _origin(self, layers: Sequence[int]) -> Origin:
         """What the model computes at these layers now."""
         self._refuse_server("pool or embed")
+        if self.site != "residual":
+            raise ValueError(
+                f"Embeddings are of the residual stream. Leave out site={self.site!r}."
+            )
         return Origin.of(self.stream, self.tokenizer, Forward(self.stream, layers, None).states)
 
     def _checked_ids(self, token_ids: Any, what: str) -> Int[np.ndarray, " token"]:
@@ -277,4 +314,5 @@ class ActivationRecorder:
         return ids
 
     def __repr__(self) -> str:
-        return f"ActivationRecorder({self._handle.outline.name!r}, layers={self.layers})"
+        site = f", site={self.site!r}" * (self.site != "residual")
+        return f"ActivationRecorder({self._handle.outline.name!r}, layers={self.layers}{site})"

@@ -9,11 +9,18 @@ from pydantic import BaseModel
 
 from latentprog._files import StoredFormat, read_json, write_text
 from latentprog._provenance import check_resumable
+from latentprog._sites import Site
 
 STORE_FORMAT = StoredFormat("latentprog.activations", 1)
 SETTINGS_FILE = "store.json"
 # What a store that lacks an option was recorded with. Each new option of `record` goes here.
-OPTION_DEFAULTS = {"tokens": "auto", "visible_only": False, "drop_reasoning": False}
+OPTION_DEFAULTS = {
+    "tokens": "auto",
+    "visible_only": False,
+    "drop_reasoning": False,
+    "pool": None,
+    "logprobs": False,
+}
 
 
 class StoreSettings(BaseModel, frozen=True, extra="forbid"):
@@ -26,6 +33,7 @@ class StoreSettings(BaseModel, frozen=True, extra="forbid"):
         tokenizer: The tokenizer's name or folder.
         vocabulary_hash: A digest of its vocabulary.
         layers: Sorted.
+        site: Where in each of them the rows were read. A store that does not say holds "residual".
         width: Of a row.
         dtype: Of the rows, such as "bfloat16".
         stride: Every how many generated tokens a row was taken.
@@ -38,6 +46,7 @@ class StoreSettings(BaseModel, frozen=True, extra="forbid"):
     tokenizer: str | None = None
     vocabulary_hash: str | None = None
     layers: tuple[int, ...] | None = None
+    site: Site | None = None
     width: int | None = None
     dtype: str | None = None
     stride: int | None = None
@@ -63,9 +72,10 @@ def read_settings(folder: Path) -> StoreSettings:
         raise FileNotFoundError(f"{folder} is not an activation store: it has no {SETTINGS_FILE}.")
     stored = read_json(path, STORE_FORMAT)
     try:
-        return StoreSettings.model_validate(stored.get("settings"))
+        settings = StoreSettings.model_validate(stored.get("settings"))
     except ValueError as error:
         raise ValueError(f"Cannot read the store's settings in {path}: {error}") from error
+    return settings.model_copy(update={"site": settings.site or "residual"})
 
 
 def merge_settings(folder: Path, asked: StoreSettings) -> StoreSettings:

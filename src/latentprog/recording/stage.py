@@ -21,15 +21,17 @@ from filelock import FileLock
 from tqdm.auto import tqdm
 
 from latentprog._provenance import as_stored
+from latentprog._sites import Site
 from latentprog.cluster import RayCluster
 from latentprog.cluster.jobs import Failures, map_jobs, released
 from latentprog.cluster.stage import Stage, Workers
 from latentprog.recording.checks import check_vocabulary, dtype_name
+from latentprog.recording.contexts import Context, Found
 from latentprog.recording.forward import ChunkSize, Forward
 from latentprog.recording.handle import ModelHandle
 from latentprog.recording.origin import N_TOKENS, Origin, disagreement
 from latentprog.recording.planning import Plan, Planner, RowRule
-from latentprog.recording.prefixes import Context, read_contexts
+from latentprog.recording.prefixes import read_contexts
 from latentprog.recording.run_files import DamagedFileError, RunInfo
 from latentprog.recording.settings import SETTINGS_FILE, StoreSettings
 from latentprog.recording.store import ActivationStore
@@ -38,7 +40,7 @@ from latentprog.trajectories import Trajectory, TrajectoryDataset
 
 TooLong = Literal["error", "truncate", "skip"]
 
-INDEX_BYTES_PER_ROW = 56  # its step, its position and its piece of text
+INDEX_BYTES_PER_ROW = 57  # its step, position and kind, and its piece of text
 LONG_RUN_REMEDY = (
     'Pass too_long="truncate" to keep the rows that fit, or too_long="skip" to leave such runs out.'
 )
@@ -50,6 +52,7 @@ class RecordingStage(Stage):
 
     handle: ModelHandle
     layers: Sequence[int]
+    site: Site
     chunk_size: ChunkSize
     planner: Planner
     rule: RowRule
@@ -202,16 +205,14 @@ class RecordingStage(Stage):
     def start(self) -> None:
         has_weights = self.server is None or self.server.server.check
         stream = self.handle.stream if has_weights else self.handle.outline
-        self._forward = Forward(stream, self.layers, self.chunk_size)
+        self._forward = Forward(stream, self.layers, self.chunk_size, self.site, self.rule.logprobs)
         passes: list[torch.Tensor] = []
 
         def states(ids: np.ndarray) -> torch.Tensor:
             if has_weights:
                 passes.append(self._forward.states(ids))
             else:
-                passes.extend(
-                    rows for _, rows in self._read([Context(ids[0], np.arange(ids.size))])
-                )
+                passes.append(next(self._read([Context(ids[0], np.arange(ids.size))]))[1].rows)
             return passes[0]
 
         self._origin = Origin.of(stream, self.planner.codec.tokenizer, states, has_weights)
@@ -227,6 +228,7 @@ class RecordingStage(Stage):
             tokenizer=self.planner.codec.tokenizer.name_or_path or None,
             vocabulary_hash=self.planner.vocabulary_hash,
             layers=tuple(self.layers),
+            site=self.site,
             width=sample.shape[-1],
             dtype=None if self.server else dtype_name(sample.dtype),  # Its first rows will tell.
             stride=options.pop("stride"),
@@ -243,7 +245,7 @@ class RecordingStage(Stage):
         if not np.array_equal(plan.row_positions, store.positions(run_id)):
             return 1.0
         parts = dict(self._read(plan.contexts()))
-        again = torch.cat([parts[index] for index in sorted(parts)], dim=1)
+        again = plan.rows([parts[index] for index in sorted(parts)]).to(store.dtype)
         stored = torch.stack([store.rows(run_id, layer) for layer in self.layers])
         return disagreement(stored, again, self._origin.is_half)
 
@@ -287,15 +289,16 @@ class RecordingStage(Stage):
                 released(error)
             forward = smaller
 
+    @cached_property
     def _no_rows(self) -> torch.Tensor:
         store, first = self._store, np.arange(N_TOKENS)
         if store.settings.dtype is None:  # Only a server's answer tells it.
-            return next(self._read([Context(first, first)]))[1][:, :0]
+            return next(self._read([Context(first, first)]))[1].rows[:, :0]
         return torch.empty(len(self.layers), 0, store.width, dtype=store.dtype)
 
     def _read(
         self, contexts: Sequence[Context], forward: Forward | None = None
-    ) -> Iterator[tuple[int, torch.Tensor]]:
+    ) -> Iterator[tuple[int, Found]]:
         if self.server:
             return self.server.read(contexts)
         return read_contexts(forward or self._forward, contexts)
@@ -314,26 +317,27 @@ class RecordingStage(Stage):
         plans = [plan for plan in plans if plan.info.run_id not in store]
         contexts = [plan.contexts() for plan in plans]
         owners = [run for run, own in enumerate(contexts) for _ in own]
-        parts: list[dict[int, torch.Tensor]] = [{} for _ in plans]
+        parts: list[dict[int, Found]] = [{} for _ in plans]
 
-        def write(plan: Plan, rows: torch.Tensor) -> None:
+        def write(plan: Plan, found: Sequence[Found]) -> None:
+            rows = plan.rows(found) if found else self._no_rows
+            rows = rows.to(self._no_rows.dtype) if self.rule.pool else rows
             layers = dict(zip(self.layers, rows, strict=True))
-            text = plan.texts, plan.characters_read
-            store.write(plan.info, layers, plan.row_steps, plan.row_positions, *text)
+            store.write(plan.info, layers, plan.row_steps, plan.row_positions, plan.details(found))
 
-        for plan in plans:
-            if not plan.texts:
-                write(plan, self._no_rows())
-        for index, rows in self._read([c for own in contexts for c in own], forward):
+        for plan, own in zip(plans, contexts, strict=True):
+            if not own:
+                write(plan, [])
+        for index, found in self._read([c for own in contexts for c in own], forward):
             run = owners[index]
-            parts[run][index] = rows
+            parts[run][index] = found
             if len(parts[run]) == len(contexts[run]):
-                write(plans[run], torch.cat([parts[run].pop(i) for i in sorted(parts[run])], dim=1))
+                write(plans[run], [parts[run].pop(i) for i in sorted(parts[run])])
 
 
 def _state_needs(store: ActivationStore, plans: Sequence[Plan], progress: bool) -> None:
     """Say what is about to be recorded, and refuse if the disk cannot hold it."""
-    n_rows = sum(len(plan.texts) for plan in plans)
+    n_rows = sum(plan.n_rows for plan in plans)
     needed = n_rows * (len(store.layers) * store.width * store.dtype.itemsize + INDEX_BYTES_PER_ROW)
     free = shutil.disk_usage(store.path).free
     size = partial(tqdm.format_sizeof, suffix="B")

@@ -5,17 +5,19 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from numpy.typing import ArrayLike
 
 from latentprog._arguments import check_type
 from latentprog._files import PathLike, as_path
+from latentprog._sites import Site
 from latentprog.recording import run_files
 from latentprog.recording.checks import checked_tensors
+from latentprog.recording.kinds import KINDS, kind_numbers
 from latentprog.recording.run_files import Header, RunInfo
 from latentprog.recording.settings import (
     SETTINGS_FILE,
@@ -26,8 +28,22 @@ from latentprog.recording.settings import (
 from latentprog.trajectories import Trajectory
 
 
+class Confidence(NamedTuple):
+    """How sure the recorded model was of every generated token of a run, in nats.
+
+    Attributes:
+        steps: The step of each token.
+        logprobs: The log-probability that the model gave it.
+        entropies: The entropy of the model's distribution over what could have stood there.
+    """
+
+    steps: Int[np.ndarray, " token"]
+    logprobs: Float[np.ndarray, " token"]
+    entropies: Float[np.ndarray, " token"]
+
+
 class ActivationStore:
-    """A folder of residual-stream rows, by run and layer. Labels are not part of it.
+    """A folder of a model's rows, by run and layer. Labels are not part of it.
 
     Make one with `ActivationRecorder.record`, `create` or `open`. Several processes may write to
     one store, and each sees the others' runs as they land.
@@ -53,7 +69,7 @@ class ActivationStore:
             path: The folder, which need not exist.
             exist_ok: Open the store that is already there, if its settings agree.
             **settings: What is known of the rows, such as `model="Qwen/Qwen3-8B"`,
-                `model_fingerprint` or `stride`. See `StoreSettings`.
+                `model_fingerprint`, `site` or `stride`. See `StoreSettings`.
         """
         folder = as_path(path)
         if folder.is_file():
@@ -85,6 +101,16 @@ class ActivationStore:
     def layers(self) -> tuple[int, ...]:
         """The stored layers, sorted."""
         return self.settings.layers or ()
+
+    @property
+    def site(self) -> Site:
+        """Where in each layer the rows were read."""
+        return self.settings.site or "residual"
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether each row is the mean over a step's tokens of one kind."""
+        return bool((self.settings.options or {}).get("pool"))
 
     @property
     def width(self) -> int:
@@ -139,8 +165,28 @@ class ActivationStore:
         return self._read(run_id, "steps")[1]["steps"].numpy()
 
     def positions(self, run_id: str) -> Int[np.ndarray, " row"]:
-        """The index of each row's token in its step's context, or -1 if `add` was not told."""
+        """The index of each row's last token in its step's context, or -1 if `add` was not told."""
         return self._read(run_id, "positions")[1]["positions"].numpy()
+
+    def kinds(self, run_id: str) -> Shaped[np.ndarray, " row"] | None:
+        """Each row's kind: "reasoning", "content" or "action".
+
+        It is None if the run has none, since release 0.2 recorded it or `add` was not told.
+        """
+        kinds = self._read(run_id, "kinds")[1].get("kinds")
+        return None if kinds is None else np.array(KINDS)[kinds.numpy()]
+
+    def counts(self, run_id: str) -> Int[np.ndarray, " row"]:
+        """How many tokens each row is the mean of. It is 1 unless the store is pooled."""
+        tensors = self._read(run_id, "steps", "counts")[1]
+        return tensors.get("counts", torch.ones_like(tensors["steps"])).numpy()
+
+    def logprobs(self, run_id: str) -> Confidence | None:
+        """Each generated token's log-probability and entropy; None without `logprobs=True`."""
+        if not (tensors := self._read(run_id, "token_counts", "confidence")[1]):
+            return None
+        steps = torch.repeat_interleave(tensors["token_counts"])
+        return Confidence(steps.numpy(), *tensors["confidence"].T.numpy())
 
     def row_texts(self, run_id: str) -> list[str] | None:
         """The generated text, cut into one piece a row; None if the rows came through `add`."""
@@ -154,6 +200,7 @@ class ActivationStore:
         *,
         steps: torch.Tensor | ArrayLike,
         positions: torch.Tensor | ArrayLike | None = None,
+        kinds: Sequence[str] | None = None,
     ) -> None:
         """Store activations that were made elsewhere, in the dtype that they come in.
 
@@ -162,6 +209,7 @@ class ActivationStore:
             rows: For each layer, a tensor or array of shape [row, d].
             steps: The step of each row, counted from 0, in order.
             positions: The token position of each row.
+            kinds: The kind of each row: "reasoning", "content" or "action".
         """
         if not isinstance(run_id, str) or not run_id:
             raise ValueError(f"A run's id must be a non-empty string, not {run_id!r}.")
@@ -170,7 +218,8 @@ class ActivationStore:
                 f"Duplicate run id: {run_id!r} is already in the store at {self.path}. "
                 "To replace it, call `remove` first."
             )
-        self.write(RunInfo(run_id=run_id), rows, steps, positions)
+        details = {} if kinds is None else {"kinds": kind_numbers(kinds, f"Run {run_id!r}'s kinds")}
+        self.write(RunInfo(run_id=run_id), rows, steps, positions, details)
 
     def write(
         self,
@@ -178,16 +227,13 @@ class ActivationStore:
         rows: Mapping[int, torch.Tensor | ArrayLike],
         steps: torch.Tensor | ArrayLike,
         positions: torch.Tensor | ArrayLike | None,
-        texts: Sequence[str] | None = None,
-        characters_read: Sequence[int] | None = None,
+        details: Mapping[str, np.ndarray],
     ) -> None:
         """Store or replace a run with all that a recorder knows of it. Users want `add`."""
         tensors, shape = checked_tensors(info.run_id, rows, steps, positions)
-        if texts is not None:
-            encoded = bytearray(json.dumps(texts).encode())
-            tensors["texts"] = torch.frombuffer(encoded, dtype=torch.uint8)
-        if characters_read is not None:
-            tensors["characters_read"] = torch.tensor(characters_read, dtype=torch.int64)
+        tensors |= {name: torch.tensor(array) for name, array in details.items()}
+        if len(tensors.get("kinds", tensors["steps"])) != len(tensors["steps"]):
+            raise ValueError(f"Run {info.run_id!r} needs one kind for each of its rows.")
         if not shape.known().items() <= self._settings.known().items():
             self._settings = merge_settings(self.path, shape)
         run_files.write_run(self._file(info.run_id), info, tensors)
@@ -220,7 +266,9 @@ class ActivationStore:
 
     def fingerprint(self, run_ids: Iterable[str]) -> str:
         """A digest that changes whenever the rows of these runs do."""
-        digest = hashlib.sha256(self.settings.model_dump_json().encode())
+        # Checkpoints hold this digest, so what release 0.2 did not know is left out at its default.
+        later = {"site"} if self.site == "residual" else None
+        digest = hashlib.sha256(self.settings.model_dump_json(exclude=later).encode())
         for run_id in run_ids:
             checksums = self._read(run_id)[0].checksums if run_id in self else None
             digest.update(json.dumps([run_id, checksums], sort_keys=True).encode())
@@ -271,9 +319,11 @@ class ActivationStore:
         return len(self.run_ids)
 
     def __repr__(self) -> str:
+        site = f"site={self.site!r}, " * (self.site != "residual")
+        rows = "pool='step'" if self.is_pooled else f"stride={self.stride}"
         return (
             f"ActivationStore({str(self.path)!r}, runs={len(self)}, model={self.model!r}, "
-            f"layers={self.layers}, width={self.width}, stride={self.stride})"
+            f"layers={self.layers}, {site}width={self.width}, {rows})"
         )
 
 

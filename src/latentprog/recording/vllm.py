@@ -19,10 +19,10 @@ from safetensors import SafetensorError, safe_open
 from latentprog._arguments import as_int
 from latentprog._files import PathLike, as_path
 from latentprog._http import ServerRefusal, ask, root_of
+from latentprog.recording.contexts import Context, Found, covered, span_sums
 from latentprog.recording.forward import Forward
 from latentprog.recording.handle import ModelHandle
 from latentprog.recording.origin import N_TOKENS
-from latentprog.recording.prefixes import Context
 
 # Neighbouring layers differ by more than this, and other kernels or 8-bit weights by less.
 HALF_TOLERANCE, SINGLE_TOLERANCE = 0.12, 0.01
@@ -105,20 +105,24 @@ class ServerReader:
         ids = np.arange(N_TOKENS) + 11
         return tuple(sorted(self._identify(ids, self._fetch(ids, np.arange(N_TOKENS)))))
 
-    def read(self, contexts: Sequence[Context]) -> Iterator[tuple[int, States]]:
+    def read(self, contexts: Sequence[Context]) -> Iterator[tuple[int, Found]]:
         """Yield each context's index and rows."""
         depends_on_length = Forward(self.handle.outline, self.layers, None).depends_on_length
         for index, context in enumerate(contexts):
-            ids = context.ids if depends_on_length else context.ids[: context.positions[-1] + 1]
+            ids = context.ids if depends_on_length else context.ids[: context.last + 1]
             first = np.arange(min(N_TOKENS, len(ids)))
-            states = self._fetch(ids, np.concatenate([first, context.positions]))
+            states = self._fetch(ids, np.concatenate([first, covered(context.spans)]))
             held = self.layers
             if self.server.check:
                 held = self._identify(ids[first], states[:, first])
             if len(held) != len(states) or not set(self.layers) <= set(held):
                 gives = f"layers {list(held)}" if self.server.check else f"{len(states)} layers"
                 raise ValueError(f"{self.server.url} gives {gives}, not {list(self.layers)}.")
-            yield index, states[[held.index(layer) for layer in self.layers], len(first) :]
+            rows = states[[held.index(layer) for layer in self.layers], len(first) :]
+            if context.starts is not None:
+                spans = np.searchsorted(covered(context.spans), context.spans)
+                rows = torch.stack([span_sums(spans, layer[None]) for layer in rows])
+            yield index, Found(rows, torch.empty(0, 2))
 
     def _identify(self, ids: Int[np.ndarray, " token"], states: States) -> tuple[int, ...]:
         """Which of the model's layers each of the server's is."""
