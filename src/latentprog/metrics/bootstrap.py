@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy.ndimage import maximum, minimum
 from scipy.special import ndtri, stdtrit
 
 from latentprog.metrics.calibration import resampled_brier, resampled_ece
@@ -114,6 +115,10 @@ class TaskBootstrap:
         """`latentprog.metrics.auc` with its interval. Each of the `strata` lies within a task."""
         return self._of_targets(resampled_auc, y, scores, strata)
 
+    def concordance(self, y: Values, scores: Values, *, strata: Values | None = None) -> Estimate:
+        """`latentprog.metrics.concordance` with its interval. See `auc` for the `strata`."""
+        return self._of_targets(resampled_auc, y, scores, strata, is_binary=False)
+
     def brier(self, y: Values, probabilities: Values) -> Estimate:
         """`latentprog.metrics.brier` with its interval."""
         return self._of_targets(resampled_brier, y, probabilities)
@@ -164,11 +169,14 @@ class TaskBootstrap:
         y: Values,
         scores: Values,
         strata: Values | None = None,
+        is_binary: bool = True,
     ) -> Estimate:
         def tasks_and_samples(cases: Cases) -> np.ndarray:
             return np.append(min(tasks_by_class(cases)), metric(cases, self.draws))
 
-        found = score_targets(tasks_and_samples, y, scores, tasks=self._task_of_row, strata=strata)
+        found = score_targets(
+            tasks_and_samples, y, scores, None, self._task_of_row, strata, is_binary
+        )
         return self.estimate(found[..., 1:], found[..., 0].astype(int))
 
     def __repr__(self) -> str:
@@ -178,9 +186,21 @@ class TaskBootstrap:
 
 
 def tasks_by_class(cases: Cases) -> tuple[int, int]:
-    """How many tasks hold a positive, and how many a negative. With strata, only pairs count."""
-    kinds = 2 * cases.tasks + cases.is_positive
+    """How many tasks hold a positive, and how many a negative. With strata, only pairs count.
+
+    A quantity is cut in two where that leaves the most tasks on its scarcer side.
+    """
     if cases.strata is not None:
-        kinds = kinds[is_paired(cases.is_positive, cases.strata)]
-    holds = np.bincount(kinds) > 0
-    return int(holds[1::2].sum()), int(holds[::2].sum())
+        count = np.count_nonzero(np.bincount(cases.tasks, is_paired(cases.labels, cases.strata)))
+        return int(count), int(count)
+    if cases.labels.dtype == bool:
+        holds = np.bincount(2 * cases.tasks + cases.labels) > 0
+        return int(holds[1::2].sum()), int(holds[::2].sum())
+    if not len(cases.tasks):
+        return 0, 0
+    tasks = np.unique(cases.tasks)
+    lowest, highest = (np.sort(end(cases.labels, cases.tasks, tasks)) for end in (minimum, maximum))
+    above = len(tasks) - np.searchsorted(highest, lowest, "right")
+    below = np.searchsorted(lowest, lowest, "right")
+    best = np.minimum(above, below).argmax()
+    return int(above[best]), int(below[best])

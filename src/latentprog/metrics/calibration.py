@@ -26,7 +26,7 @@ def ece(y: Values, probabilities: Values, sample_weight: Values | None = None) -
 
 def resampled_brier(cases: Cases, draws: Float[np.ndarray, "resample task"]) -> np.ndarray:
     _check_probabilities(cases)
-    errors = cases.weights * np.square(cases.scores - cases.is_positive)
+    errors = cases.weights * np.square(cases.scores - cases.labels)
     by_task = [np.bincount(cases.tasks, part, draws.shape[1]) for part in (errors, cases.weights)]
     return ratio(draws @ by_task[0], draws @ by_task[1])
 
@@ -40,7 +40,7 @@ def reliability_bins(cases: Cases, n_tasks: int) -> Float[np.ndarray, "3 task bi
     """The rows, the sum of their probabilities, and the positives, in each task and bin."""
     _check_probabilities(cases)
     cells = cases.tasks * BINS + np.minimum((cases.scores * BINS).astype(np.int64), BINS - 1)
-    parts = (cases.weights, cases.weights * cases.scores, cases.weights * cases.is_positive)
+    parts = (cases.weights, cases.weights * cases.scores, cases.weights * cases.labels)
     return np.stack([np.bincount(cells, part, n_tasks * BINS) for part in parts]).reshape(
         3, -1, BINS
     )

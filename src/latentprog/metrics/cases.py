@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
 
 from latentprog.metrics.inputs import Values, as_numpy, check_binary, checked_weights, label_codes
@@ -20,10 +20,11 @@ MIN_ROWS_FOR_THREADS = 20_000
 class Cases(NamedTuple):
     """The rows whose label is known. `tasks` and `strata` count from 0.
 
-    With `strata`, an AUC counts only the pairs of rows that share one.
+    With `strata`, an AUC counts only the pairs of rows that share one. `labels` are True
+    and False, or else the numbers of a quantity, whose AUC is its concordance.
     """
 
-    is_positive: Bool[np.ndarray, " row"]
+    labels: Shaped[np.ndarray, " row"]
     scores: Float[np.ndarray, " row"]
     weights: Float[np.ndarray, " row"]
     tasks: Int[np.ndarray, " row"]
@@ -46,6 +47,7 @@ def score_targets(
     sample_weight: Values | None = None,
     tasks: Int[np.ndarray, " row"] | None = None,
     strata: Values | None = None,
+    is_binary: bool = True,
 ) -> np.ndarray:
     """Apply `metric` to `y` and `scores` of shape [row], or to each column of [row, target].
 
@@ -67,7 +69,8 @@ def score_targets(
 
     def score(target: int) -> ArrayLike:
         label, value = np.ascontiguousarray(labels[target]), values[target]
-        check_binary(label)
+        if is_binary:
+            check_binary(label)
         known = np.flatnonzero(~np.isnan(label))
         value = value[known]
         if np.isnan(value).all():
@@ -75,18 +78,20 @@ def score_targets(
         if np.isnan(value).any():
             raise ValueError(f"Target {target} has NaN scores on rows whose label is known.")
         own = None if codes is None else codes[known]
-        return metric(Cases(label[known] == 1, value, weights[known], row_tasks[known], own))
+        label = label[known] == 1 if is_binary else label[known]
+        return metric(Cases(label, value, weights[known], row_tasks[known], own))
 
     results = np.array(map_targets(score, range(len(labels)), n_rows))
     return results if y.ndim == 2 else results[0]
 
 
 def is_paired(
-    is_positive: Bool[np.ndarray, " row"], strata: Int[np.ndarray, " row"]
+    labels: Shaped[np.ndarray, " row"], strata: Int[np.ndarray, " row"]
 ) -> Bool[np.ndarray, " row"]:
-    """Whether each row's stratum holds both classes."""
-    positives = np.bincount(strata, is_positive)
-    return np.asarray(((positives > 0) & (positives < np.bincount(strata)))[strata])
+    """Whether each row's stratum holds different labels."""
+    any_one = np.empty(strata.max(initial=0) + 1, labels.dtype)
+    any_one[strata] = labels
+    return np.asarray(np.bincount(strata, labels != any_one[strata])[strata] > 0)
 
 
 def weighted_mean(values: np.ndarray, weights: ArrayLike = 1.0) -> np.ndarray:

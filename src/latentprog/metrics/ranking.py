@@ -1,4 +1,9 @@
-"""AUC, over all pairs or within strata, and the counts of wins that its resamples follow from."""
+"""AUC, over all pairs or within strata, and the counts of wins that its resamples follow from.
+
+A quantity's concordance is counted as a few AUCs: see `_halves`.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -39,6 +44,16 @@ def auc(
     return score_targets(auc_of, y, scores, sample_weight, strata=strata)
 
 
+def concordance(
+    y: Values, scores: Values, sample_weight: Values | None = None, *, strata: Values | None = None
+) -> np.ndarray:
+    """The chance that, of two rows with different `y`, the higher has the higher score.
+
+    `y` holds any real numbers, and the rest is as for `auc`, which this equals on 0 and 1.
+    """
+    return score_targets(auc_of, y, scores, sample_weight, strata=strata, is_binary=False)
+
+
 def auc_of(cases: Cases) -> float:
     wins, pairs = wins_by_stratum(cases)
     return float(ratio(wins.sum(), pairs.sum()))
@@ -50,9 +65,11 @@ def resampled_auc(cases: Cases, draws: Float[np.ndarray, "resample task"]) -> np
     if cases.strata is not None:
         wins, pairs = matched_wins(cases, n_tasks)
         return ratio(draws @ wins, draws @ pairs)
-    positives = np.bincount(cases.tasks, cases.weights * cases.is_positive, n_tasks)
-    negatives = np.bincount(cases.tasks, cases.weights * ~cases.is_positive, n_tasks)
-    wins = np.vecdot(draws @ _wins_between_tasks(cases, n_tasks), draws)
+    if cases.labels.dtype != bool:
+        return _resampled_concordance(cases, draws)
+    positives = np.bincount(cases.tasks, cases.weights * cases.labels, n_tasks)
+    negatives = np.bincount(cases.tasks, cases.weights * ~cases.labels, n_tasks)
+    wins = np.vecdot(draws @ _wins_between_tasks(cases, _ranks(cases.scores), n_tasks), draws)
     return ratio(wins, (draws @ positives) * (draws @ negatives))
 
 
@@ -76,8 +93,59 @@ def wins_by_stratum(
 ) -> tuple[Float[np.ndarray, " stratum"], Float[np.ndarray, " stratum"]]:
     """Each stratum's wins and pairs."""
     ranks = _ranks(cases.scores, cases.strata)
-    positives = np.bincount(ranks, cases.weights * cases.is_positive)
-    negatives = np.bincount(ranks, cases.weights * ~cases.is_positive)
+    if cases.labels.dtype == bool:
+        return _wins(cases, ranks)
+    strata = np.zeros_like(ranks) if cases.strata is None else cases.strata
+    totals = np.zeros((2, strata.max(initial=-1) + 1))
+    for half, own_ranks, order in _halves(cases, ranks, strata):
+        for total, by_group in zip(totals, _wins(half, own_ranks), strict=True):
+            stratum = np.zeros(len(by_group), np.int64)
+            stratum[half.strata] = strata[order]
+            total += np.bincount(stratum, by_group, len(total))
+    return totals[0], totals[1]
+
+
+def _halves(
+    cases: Cases, ranks: Int[np.ndarray, " row"], strata: Int[np.ndarray, " row"]
+) -> Iterator[tuple[Cases, Int[np.ndarray, " row"], Int[np.ndarray, " row"]]]:
+    """Binary cases that together hold each pair of different labels once, with ranks and order.
+
+    The labels are numbered from the lowest. Two rows meet at the highest bit in which their
+    numbers differ: there they share a stratum, and the higher is the positive.
+    """
+    levels, order = np.unique(cases.labels, return_inverse=True)[1], np.argsort(ranks)
+    for bit in reversed(range(int(levels.max(initial=0)).bit_length())):
+        is_upper = (levels[order] >> bit & 1).astype(bool)
+        is_new = np.diff(levels[order] >> bit + 1) != 0
+        groups, own_ranks = (
+            np.append(0, np.cumsum(is_new | (np.diff(key[order]) != 0))) for key in (strata, ranks)
+        )
+        half = Cases(is_upper, own_ranks, cases.weights[order], cases.tasks[order], groups)
+        yield half, own_ranks, order
+        order = np.concatenate([order[~is_upper], order[is_upper]])  # which keeps each group sorted
+
+
+def _resampled_concordance(cases: Cases, draws: Float[np.ndarray, "resample task"]) -> np.ndarray:
+    n_tasks, ranks = draws.shape[1], _ranks(cases.scores)
+    lead = np.zeros((n_tasks, n_tasks))  # the wins, less half of the pairs
+    for half, own_ranks, _ in _halves(cases, ranks, np.zeros_like(ranks)):
+        # Both count the pairs from different strata alike, and the second ties all the others.
+        assert half.strata is not None
+        lead += _wins_between_tasks(half, own_ranks, n_tasks)
+        lead -= _wins_between_tasks(half, half.strata, n_tasks)
+    levels = np.unique(cases.labels, return_inverse=True)[1]
+    table = csr_array((cases.weights, (levels, cases.tasks)), (len(levels), n_tasks))
+    totals = np.bincount(cases.tasks, cases.weights, n_tasks)
+    pairs = (np.outer(totals, totals) - (table.T @ table).toarray()) / 2
+    pairs[pairs < DOUBLE_ROUNDING * np.outer(totals, totals)] = 0
+    return ratio(np.vecdot(draws @ (lead + pairs / 2), draws), np.vecdot(draws @ pairs, draws))
+
+
+def _wins(
+    cases: Cases, ranks: Int[np.ndarray, " row"]
+) -> tuple[Float[np.ndarray, " stratum"], Float[np.ndarray, " stratum"]]:
+    positives = np.bincount(ranks, cases.weights * cases.labels)
+    negatives = np.bincount(ranks, cases.weights * ~cases.labels)
     stratum = np.zeros(len(positives), np.int64)
     stratum[ranks] = 0 if cases.strata is None else cases.strata
     in_stratum = np.bincount(stratum, negatives)
@@ -125,13 +193,14 @@ def _rises(
     return rises
 
 
-def _wins_between_tasks(cases: Cases, n_tasks: int) -> Float[np.ndarray, "task task"]:
+def _wins_between_tasks(
+    cases: Cases, ranks: Int[np.ndarray, " row"], n_tasks: int
+) -> Float[np.ndarray, "task task"]:
     """U: how often a positive of one task outscores a negative of another."""
-    positive, negative = np.flatnonzero(cases.is_positive), np.flatnonzero(~cases.is_positive)
+    positive, negative = np.flatnonzero(cases.labels), np.flatnonzero(~cases.labels)
     if not (positive.size and negative.size):
         return np.zeros((n_tasks, n_tasks))
     # Negatives with no positive between or beside them lose to the same rows, and share a level.
-    ranks = _ranks(cases.scores)
     has_positive = np.bincount(ranks[positive], minlength=ranks.max() + 1) > 0
     has_negative = np.bincount(ranks[negative], minlength=ranks.max() + 1) > 0
     opens_level = has_negative & (has_positive | np.append(True, has_positive[:-1]))
