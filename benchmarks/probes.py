@@ -19,7 +19,7 @@ from timing import print_machine, timed
 from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
 
 import latentprog as lp
-from latentprog.probes.solver import L2_PATH
+from latentprog.probes.fits import L2_PATH
 
 L2 = 1e-3
 TARGETS = 204

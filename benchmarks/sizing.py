@@ -19,6 +19,7 @@ import latentprog as lp
 from latentprog.demo import DEMO_MODEL
 from latentprog.horizon.baselines import read_sources
 from latentprog.horizon.observer import observer_inputs
+from latentprog.horizon.row_choice import ChosenRows
 from latentprog.horizon.text import Documents
 from latentprog.horizon.timeline import Timeline
 from latentprog.recording.planning import Planner, RowRule
@@ -44,7 +45,9 @@ def text(folder, arguments):
     """The work that grows with the transcripts, on real runs and with no model."""
     runs = lp.TrajectoryDataset.load(arguments.runs, progress=False)
     planner = Planner(lp.recording.load_tokenizer(DEMO_MODEL), None, {})
-    timeline = Timeline(lp.ActivationStore.create(folder), runs, ["regression"], "next_step")
+    timeline = Timeline(
+        ChosenRows(lp.ActivationStore.create(folder)), runs, ["regression"], "next_step"
+    )
     stages = {
         "rendering": lambda: [planner.plan(run, RULE) for run in runs],
         "the text baselines' counts": lambda: counted(timeline),

@@ -22,10 +22,12 @@ from .interventions import ablate as ablate
 from .interventions import patch as patch
 from .interventions import steer as steer
 from .labeling import Task as Task
+from .probes import AttentionProbe as AttentionProbe
 from .probes import ContrastivePCA as ContrastivePCA
 from .probes import ContrastiveProbe as ContrastiveProbe
 from .probes import LinearProbe as LinearProbe
 from .probes import MeanDifferenceProbe as MeanDifferenceProbe
+from .probes import RidgeProbe as RidgeProbe
 from .recording import ActivationRecorder as ActivationRecorder
 from .recording import ActivationStore as ActivationStore
 from .trajectories import Trajectory as Trajectory

@@ -48,6 +48,26 @@ def planted_study(path, look_ahead=0, model=None, **options):
     return store, lp.TrajectoryDataset(runs)
 
 
+def sparse_study(path, look_ahead, *, tasks=100, seed=0):
+    """Steps of 24 rows. One is marked, and only it tells whether the run is about to be solved."""
+    generator = np.random.default_rng(seed)
+    store, runs, t = lp.ActivationStore.create(path), [], np.arange(8)
+    for number in range(6 * tasks):
+        if number % 6 == 0:
+            ease = generator.normal()
+        solved_at = generator.geometric(1 / (1 + np.exp(1.5 - ease)))
+        rows, marked = generator.normal(size=(8, 24, WIDTH)), (t, generator.integers(24, size=8))
+        rows[..., 0] += 1.5 * (t >= solved_at)[:, None]
+        rows[..., 1] += 2 * ease
+        rows[(*marked, 2)] += 4
+        for k in range(1, look_ahead + 1):
+            rows[(*marked, 2 + k)] += 2 * (t + k == solved_at)
+        store.add(f"run{number}", {1: rows.reshape(-1, WIDTH).astype("f4")}, steps=t.repeat(24))
+        labels = {"solved": t >= solved_at}
+        runs.append(lp.Trajectory.from_labels(f"run{number}", task_id=number // 6, labels=labels))
+    return store, lp.TrajectoryDataset(runs)
+
+
 def sweep(store, runs, k_max=K_MAX, **options):
     return lp.HorizonSweep(k_max, **options).run(store, runs, progress=False)
 

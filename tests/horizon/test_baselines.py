@@ -4,6 +4,7 @@ from sklearn.metrics import roc_auc_score
 
 import latentprog as lp
 from latentprog.horizon import BASELINES
+from latentprog.horizon.row_choice import ChosenRows
 from latentprog.horizon.timeline import Timeline
 from latentprog.trajectories import Message
 from tests.horizon.planted import K_MAX, cell, flat, row_table, sweep
@@ -89,7 +90,7 @@ def test_the_run_shuffle_stretches_the_labels_of_another_training_task(tmp_path,
             lp.Trajectory.from_labels(f"r{number}", task_id=f"t{number % 4}", labels=labels)
         )
         store.add(f"r{number}", {1: np.ones((steps, 2))}, steps=np.arange(steps))
-    timeline = Timeline(store, runs, list(labels), "next_step")
+    timeline = Timeline(ChosenRows(store), runs, list(labels), "next_step")
     part = timeline.part(["t0", "t1", "t2"])
     shuffled = timeline.labels_of_other_tasks(part, generator)
     for number in part.runs:

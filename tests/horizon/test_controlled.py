@@ -132,6 +132,7 @@ def test_test_labels_change_no_weight_of_a_member_or_of_a_combination(mixed, mon
     assert cell(after, "controlled", 1).auc != cell(before, "controlled", 1).auc
     assert len(before.observer_weights) > 50 and len(fitted) == 2 * len(observer.MEMBERS)
     pd.testing.assert_frame_equal(after.observer_weights, before.observer_weights, check_exact=True)
+    fitted = [found for found in fitted if found]  # These runs have no log-probabilities.
     for old, new in zip(fitted[:5], fitted[5:], strict=True):
         assert old[0].equal(new[0])
 
@@ -172,7 +173,7 @@ def test_an_outcome_is_no_part_of_the_present_program(study, result):
 def test_the_combination_is_logistic_regression_on_every_pair(seed):
     generator = np.random.default_rng(seed)
     signs, strata = generator.integers(-1, 2, 200), generator.integers(30, size=200)
-    positive, negative = controlled._pairs(signs, strata)
+    positive, negative = controlled._pairs(signs > 0, strata, np.flatnonzero(signs))
     expected = np.argwhere((signs[:, None] > 0) & (signs < 0) & (strata[:, None] == strata))
     assert sorted(zip(positive, negative, strict=True)) == list(map(tuple, expected))
 

@@ -19,7 +19,7 @@ def result(tmp_path_factory):
     # Runs of unequal length and with gaps, steps of unequal size, tasks with fewer runs, and ties.
     generator, steps = np.random.default_rng(0), result.step_scores
     steps = steps.assign(
-        rows=generator.integers(1, 9, len(steps)),
+        tokens=generator.integers(1, 9, len(steps)),
         probability=(8 * steps["probability"]).round() / 8,
     )
     kept = (generator.random(len(steps)) < 0.8) & ~steps["run"].str.endswith("1/3")
@@ -37,11 +37,11 @@ def replay(steps, rule_of_fold):
         by_step, left = dict(zip(run["step"], run["probability"], strict=True)), 0
         for t in range(run["step"].max()):
             if rule_of_fold(fold)({"solved": [by_step.get(s) for s in range(t + 1)]}):
-                left = run["rows"][run["step"] > t].sum()
+                left = run["tokens"][run["step"] > t].sum()
                 break
         saved += left
         lost += [left > 0] * int(run["outcome"].iloc[0])
-    return saved / steps["rows"].sum(), np.mean(lost)
+    return saved / steps["tokens"].sum(), np.mean(lost)
 
 
 def test_the_curve_is_what_its_rules_do_live_and_they_keep_their_budget_on_validation(result):
@@ -76,7 +76,9 @@ def test_a_perfect_probe_loses_nothing_and_matches_the_oracle(result):
     table = early_stopping(perfect, "solved", budgets=[0]).to_frame().set_index("rule")
     tested = result.step_scores.query("part == 'test'")
     later = tested[tested.duplicated("run") & (tested["outcome"] == 0)]
-    assert table.loc["probe", "saved"] == pytest.approx(later["rows"].sum() / tested["rows"].sum())
+    assert table.loc["probe", "saved"] == pytest.approx(
+        later["tokens"].sum() / tested["tokens"].sum()
+    )
     assert table.loc["probe", "lost"] == 0
     table = best_of_n(perfect, "solved").to_frame()
     np.testing.assert_allclose(table["probe"], table["oracle"])

@@ -20,16 +20,16 @@ from latentprog.horizon.features import (
 from latentprog.horizon.fold import (
     FoldProbes,
     FoldTrainer,
-    TrainingSigns,
+    TrainingLabels,
     choose_layers,
-    signs_from,
+    labels_from,
 )
 from latentprog.horizon.grading import Grades
-from latentprog.horizon.targets import Target, target_signs
+from latentprog.horizon.row_choice import ChosenRows, RowChoice
+from latentprog.horizon.targets import Target, Truth, known_in
 from latentprog.horizon.text import Documents
 from latentprog.horizon.timeline import Timeline
 from latentprog.metrics.inputs import Values, as_numpy
-from latentprog.probes.labels import Signs, to_signs
 from latentprog.probes.learners import Targets
 from latentprog.recording import ActivationStore
 from latentprog.trajectories import Trajectory
@@ -107,15 +107,18 @@ BASELINES = tuple(DESCRIPTIONS)
 
 
 def read_sources(
-    baselines: Sequence[Baseline], timeline: Timeline, progress: bool
+    baselines: Sequence[Baseline], timeline: Timeline, rows: RowChoice, progress: bool
 ) -> dict[str, FeatureSource]:
-    """Every baseline's features, checked. Each transcript is read from disk once."""
+    """Every baseline's features, checked. Each transcript is read from disk once.
+
+    Another store is read by the same choice of `rows` as the probe's, but with all its kinds.
+    """
     sources: dict[str, FeatureSource] = {}
     collectors: dict[str, _Collector] = {}
     for baseline in baselines:
         if isinstance(baseline.features, ActivationStore):
             try:
-                sources[baseline.name] = OtherStore(baseline.features, timeline)
+                sources[baseline.name] = OtherStore(ChosenRows(baseline.features, rows), timeline)
             except ValueError as error:
                 raise ValueError(f"Baseline {baseline.name!r}: {error}") from error
         elif isinstance(baseline.features, FeatureSource):
@@ -221,27 +224,27 @@ class BaselineFitter:
         return grades
 
     def _token_shuffle(self, grades: Grades) -> None:
-        def permuted(targets: Targets, units: Units) -> Signs:
-            signs = signs_from(self._trainer.signs)(targets, units)
-            order = self._generator().permutation(signs.shape[1])
-            for labels in signs:  # each target keeps its rows, and its labels move among them
+        def permuted(targets: Targets, units: Units) -> np.ndarray:
+            by_target = labels_from(self._trainer.truth)(targets, units)
+            order = self._generator().permutation(by_target.shape[1])
+            for labels in by_target:  # each target keeps its rows, and its labels move among them
                 moved = labels[order]
-                labels[labels != 0] = moved[moved != 0]
-            return signs
+                labels[known_in(labels)] = moved[known_in(moved)]
+            return by_target
 
         self._refit(grades, permuted)
 
     def _run_shuffle(self, grades: Grades) -> None:
         trainer = self._trainer
         labels = self._timeline.labels_of_other_tasks(trainer.train, self._generator())
-        signs = target_signs(self._timeline, labels, trainer.targets, trainer.at_risk)
-        self._refit(grades, signs_from(signs))
+        truth = Truth(self._timeline, labels, trainer.targets, trainer.at_risk)
+        self._refit(grades, labels_from(truth))
 
-    def _refit(self, grades: Grades, signs: TrainingSigns) -> None:
+    def _refit(self, grades: Grades, labels: TrainingLabels) -> None:
         trainer, l2 = self._trainer, self._probes.chosen().l2
         for layer, targets in self._probes.by_layer(self._all):
             rows = trainer.activations(layer)
-            trainer.evaluate(grades, trainer.study.learner, rows, targets, signs=signs, l2=l2)
+            trainer.evaluate(grades, trainer.study.learner, rows, targets, labels=labels, l2=l2)
 
     def _persistence(self, grades: Grades) -> None:
         trainer = self._trainer
@@ -249,7 +252,10 @@ class BaselineFitter:
         for name, labels in self._timeline.labels.items():
             is_own = [target.property == name for target in trainer.targets]
             targets = self._all[self._is_ahead & is_own]
-            now = to_signs(labels[units.steps]).astype(np.float32)
+            now, is_real = labels[units.steps], name in self._timeline.quantities
+            # An unknown label is neither high nor low.
+            usual = np.median(now[~np.isnan(now)]) if is_real and not np.isnan(now).all() else 0.5
+            now = np.nan_to_num(now - usual).astype(np.float32)
             trainer.grader.test(
                 grades, targets, np.broadcast_to(now, (len(targets), len(now))), units
             )
@@ -265,8 +271,11 @@ class BaselineFitter:
                 trainer.grade(grades, trainer.activations(layer), own, forecasts)
 
     def _first_row(self, grades: Grades) -> None:
-        for layer, targets in self._probes.by_layer(self._all):
-            rows = first_rows(self._study.read, self._study.store.width, self._timeline, layer)
+        study = self._study
+        read = study.read if study.rows.is_whole else study.store.rows
+        # A pooled store's first row has read a whole reply.
+        for layer, targets in () if study.store.is_pooled else self._probes.by_layer(self._all):
+            rows = first_rows(read, study.store.width, self._timeline, layer)
             self._trainer.evaluate(grades, self._trainer.logistic, rows, targets)
 
     def _generator(self) -> np.random.Generator:

@@ -44,6 +44,8 @@ def _digest(study: Study, texts: Iterable[FeatureSource]) -> str:
     ]
     if (timeline.group_of_run != timeline.task_of_run).any():
         inputs.append(timeline.group_of_run.tolist())
+    if quantities := [name for name in timeline.quantities if name in timeline.labels]:
+        inputs.append(quantities)
     digest = hashlib.sha256(json.dumps(inputs).encode())
     for labels in timeline.labels.values():
         digest.update(labels.tobytes())

@@ -129,7 +129,7 @@ def _check_comparable(
     if first.settings.timing != second.settings.timing:
         raise ValueError("The results differ in `timing`, so their k mean different things.")
     for name in names if first.settings.matched and second.settings.matched else ():
-        ours, theirs = ({p.at_risk[name] for p in each.fold_probes} for each in (first, second))
+        ours, theirs = ({p.at_risk.get(name) for p in each.fold_probes} for each in (first, second))
         if ours != theirs and min(first.settings.k_max, second.settings.k_max):
             raise ValueError(
                 f"The results predict different changes of {name!r}. Give both the same `at_risk`."
@@ -162,15 +162,24 @@ def _now(result: "HorizonResult", name: str, bootstrap: TaskBootstrap) -> Estima
     samples, holding = [], np.zeros(2, np.int64)
     for fold in range(len(result.split)):
         own = np.flatnonzero((folds == fold) & (tasks >= 0) & ~np.isnan(labels + logits))
-        cases = Cases(labels[own] == 1, logits[own], np.ones(len(own)), tasks[own])
+        truth = labels[own] if name in result.source.quantities else labels[own] == 1
+        cases = Cases(truth, logits[own], np.ones(len(own)), tasks[own])
         samples.append(resampled_auc(cases, bootstrap.draws))
         holding += tasks_by_class(cases) if np.isfinite(samples[-1][0]) else 0
     return bootstrap.estimate(weighted_mean(np.array(samples)), holding.min())
 
 
 def _name(result: "HorizonResult") -> str:
-    layers, probe = ", ".join(map(str, result.settings.layers)), result.settings.probe
-    return f"{result.source.model or 'activations'}, layers {layers}" + f", {probe}" * bool(probe)
+    settings, source = result.settings, result.source
+    layers = f"layers {', '.join(map(str, settings.layers))}"
+    parts = [
+        source.model or "activations",
+        layers,
+        source._site_text(),
+        settings._rows_text(),
+        settings.probe,
+    ]
+    return ", ".join(filter(None, parts))
 
 
 def _verdict(rows: pd.DataFrame) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from scipy.special import expit
 
 from latentprog.horizon.features import FeatureSource
@@ -62,32 +62,31 @@ class Controls:
     ) -> Self:
         study, timeline, draws = trainer.study, trainer.study.timeline, trainer.grader.draws
         matched = targets_of(study, "matched")
-        fitter = MemberFitter(trainer, trainer.signs[matched], step_logits)
+        fitter = MemberFitter(trainer, matched, step_logits)
         tables = members_of(trainer, sources, step_logits)
         members = {name: fitter.fit(own) for name, own in tables.items()}
         predictors = (PROBE, OBSERVER, BOTH, *members)
         wins, pairs = np.zeros((2, len(ANALYSES), len(matched), len(predictors), draws.shape[1]))
         self = cls(predictors, wins, pairs, np.zeros(wins.shape[:2], np.int64), {}, {})
         held_out, outcomes = fitter.held_out, timeline.outcomes(timeline.tasks)
-        runs, strata = timeline.run[held_out], timeline.stratum[held_out]
+        runs, truth = timeline.run[held_out], trainer.truth
         is_test, tasks = np.isin(held_out, trainer.test.steps), trainer.grader.task_column[held_out]
 
         for place, index in enumerate(matched):
-            target, signs = study.targets[index], trainer.signs[index, held_out]
+            target, labels = study.targets[index], truth.labels(index)[held_out]
+            is_known, strata = truth.is_known(index)[held_out], truth.strata(index)[held_out]
             if np.isnan(probe := step_logits[place, held_out]).any():
                 continue
             known = {n: m for n, m in members.items() if m and (target.k or n != PROGRAM)}
             views = [_View.of(probe, known, place)]
             views += [views[0].news(runs)] if target.k else []
             for analysis, view in enumerate(views):
-                is_counted = view.is_scored & (signs != 0)
-                is_counted[is_counted] = is_paired(signs[is_counted] > 0, strata[is_counted])
-                scores, weights = view.predictions(signs, strata, ~is_test, is_counted)
+                is_counted = view.is_scored & is_known
+                is_counted[is_counted] = is_paired(labels[is_counted], strata[is_counted])
+                scores, weights = view.predictions(labels, strata, ~is_test, is_counted)
                 self.weights.update({(analysis, place, n): own for n, own in weights.items()})
                 own = np.flatnonzero(is_counted & is_test)
-                cases = Cases(
-                    signs[own] > 0, probe[own], np.ones(len(own)), tasks[own], strata[own]
-                )
+                cases = Cases(labels[own], probe[own], np.ones(len(own)), tasks[own], strata[own])
                 self.steps[analysis, place] = len(own)
                 for name, score in scores.items():
                     cell = analysis, place, predictors.index(name)
@@ -126,14 +125,14 @@ class _View(NamedTuple):
 
     def predictions(
         self,
-        signs: Int[np.ndarray, " step"],
+        labels: Shaped[np.ndarray, " step"],
         strata: Int[np.ndarray, " step"],
         is_validation: Bool[np.ndarray, " step"],
         is_counted: Bool[np.ndarray, " step"],
     ) -> tuple[dict[str, Float[np.ndarray, " step"]], dict[str, dict[str, float]]]:
         """Each predictor's scores, and the weights of the two that validation pairs combine."""
         scores = {PROBE: self.probe, **self.members}
-        positive, negative = _pairs(signs * (is_validation & is_counted), strata)
+        positive, negative = _pairs(labels, strata, np.flatnonzero(is_validation & is_counted))
         if not positive.size:
             return scores, {}
         echo = self._echo(np.flatnonzero(is_validation & self.is_scored), strata)
@@ -193,14 +192,17 @@ def _inverse_size(differences: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _pairs(
-    signs: Int[np.ndarray, " step"], strata: Int[np.ndarray, " step"]
+    labels: Shaped[np.ndarray, " step"],
+    strata: Int[np.ndarray, " step"],
+    steps: Int[np.ndarray, " n"],
 ) -> tuple[Int[np.ndarray, " pair"], Int[np.ndarray, " pair"]]:
-    """The positive and the negative step of each pair in a stratum, or of an even sample."""
-    positive, negative = np.flatnonzero(signs > 0), np.flatnonzero(signs < 0)
-    negative = negative[np.argsort(strata[negative], kind="stable")]
-    low, high = (np.searchsorted(strata[negative], strata[positive], s) for s in ("left", "right"))
+    """The higher and the lower step of each pair in a stratum, or of an even sample of them."""
+    first = strata[steps] * len(steps)
+    keys = first + np.unique(labels[steps], return_inverse=True)[1]
+    order = np.argsort(keys, kind="stable")
+    low, high = (np.searchsorted(keys[order], bound) for bound in (first, keys))
     ends, total = np.cumsum(high - low), int(np.sum(high - low))
     kept = min(total, MAX_PAIRS)
     numbers: np.ndarray = np.arange(kept) * total // max(kept, 1)
     owner: np.ndarray = np.searchsorted(ends, numbers, "right")
-    return positive[owner], negative[high[owner] - (ends[owner] - numbers)]
+    return steps[owner], steps[order[high[owner] - (ends[owner] - numbers)]]

@@ -13,9 +13,9 @@ from jaxtyping import Float, Int
 from sklearn.preprocessing import SplineTransformer
 from torch import Tensor
 
-from latentprog.horizon.timeline import Part, Timeline, rows_by_step
+from latentprog.horizon.row_choice import ChosenRows
+from latentprog.horizon.timeline import Part, Timeline
 from latentprog.probes.rows import Reader, Rows
-from latentprog.recording import ActivationStore
 
 SPLINE_KNOTS = 8
 PIECE_ROWS = 2048
@@ -41,15 +41,21 @@ class Units:
 
 @dataclass(frozen=True)
 class Inputs:
-    """The features of a part's units, in pieces."""
+    """The features of a part's units, in pieces.
+
+    Attributes:
+        steps: For a probe that attends, whose units are steps: the step of each run's rows.
+    """
 
     units: Units
     readers: Sequence[Reader]
     width: int
+    steps: Sequence[Int[np.ndarray, " row"]] | None = None
 
     def rows(self, device: torch.device, memory_gb: float) -> Rows:
-        shape = (len(self.units.steps), self.width)
-        return Rows(self.readers, shape, device=device, memory_gb=memory_gb)
+        count = len(self.units.steps) if self.steps is None else sum(map(len, self.steps))
+        shape = (count, self.width)
+        return Rows(self.readers, shape, device=device, memory_gb=memory_gb, steps=self.steps)
 
 
 Features = Callable[[Part], Inputs]
@@ -113,7 +119,7 @@ class Numbers(FeatureSource):
 
 
 class Position(FeatureSource):
-    """Cubic splines of each row's step, and of its number among its run's and its step's rows."""
+    """Cubic splines of each row's step, and of its place among its run's and its step's tokens."""
 
     l2 = 1e-3  # thirty features need no search
 
@@ -122,14 +128,15 @@ class Position(FeatureSource):
         return []
 
     def features(self, timeline: Timeline, training: Part) -> list[Features]:
-        rows_before = np.append(0, np.cumsum(timeline.n_rows))[timeline.first_step]
+        tokens, before = timeline.sizes.tokens, timeline.tokens_before
 
         def coordinates(part: Part) -> Int[np.ndarray, "row 3"]:
             step, place = part.step_of_row, np.arange(len(part.step_of_row))
-            numbers = (place - np.searchsorted(g, g) for g in (timeline.run[step], step))
-            return np.column_stack([timeline.t[step], *numbers])
+            # A step that has one score has it at its last token.
+            in_step = tokens[step] - (np.searchsorted(step, step, "right") - place)
+            return np.column_stack([timeline.t[step], before[step] + in_step, in_step])
 
-        limits = (timeline.lengths.max(), np.diff(rows_before).max(), timeline.n_rows.max())
+        limits = (timeline.lengths.max(), (before + tokens).max(), tokens.max())
         tables = [_splines(*axis) for axis in zip(coordinates(training).T, limits, strict=True)]
 
         def look_up(rows: np.ndarray) -> Tensor:
@@ -150,11 +157,11 @@ class OtherStore(FeatureSource):
     A step that it has no row for takes the nearest of its run's rows, an earlier one if it can.
     """
 
-    def __init__(self, store: ActivationStore, timeline: Timeline) -> None:
+    def __init__(self, rows: ChosenRows, timeline: Timeline) -> None:
+        self._chosen, self._store, store = rows, rows.store, rows.store
         store.check_matches(timeline.runs)
-        self._store = store
         self._run_ids = [run.id for run in timeline.runs]
-        self._n_rows = np.concatenate([rows_by_step(store, run) for run in timeline.runs])
+        self._n_rows = rows.sizes(timeline.runs).rows
         is_unread = (timeline.n_rows > 0) & (self._n_rows == 0)
         is_in_empty_run = (np.bincount(timeline.run, self._n_rows) == 0)[timeline.run]
         share = timeline.n_rows[is_unread].sum() / timeline.n_rows.sum()
@@ -199,13 +206,17 @@ class OtherStore(FeatureSource):
         start, end = timeline.first_step[run : run + 2]
         counts, ends = self._counts(steps), np.cumsum(self._n_rows[start:end])[steps - start]
         places = np.repeat(ends - np.cumsum(counts), counts) + np.arange(counts.sum())
-        return self._store.rows(self._run_ids[run], layer)[places.clip(0)]
+        return self._chosen.read(self._run_ids[run], layer)[places.clip(0)]
 
 
 def activations(read: ReadRun, width: int, timeline: Timeline, layer: int) -> Features:
     def inputs(part: Part) -> Inputs:
         readers = [partial(read, timeline.runs[run].id, layer) for run in part.runs]
-        return Inputs(Units.rows_of(part), readers, width)
+        steps = None
+        if timeline.attends:
+            by_run = _by_run(timeline, part.steps)
+            steps = [timeline.t[own].repeat(timeline.sizes.rows[own]) for _, own in by_run]
+        return Inputs(Units.rows_of(part), readers, width, steps)
 
     return inputs
 

@@ -7,26 +7,27 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int, Int8
+from jaxtyping import Float, Int
 
 from latentprog.horizon.features import Features, ReadRun, Units, activations
 from latentprog.horizon.grading import Grader, Grades
+from latentprog.horizon.row_choice import ChosenRows
 from latentprog.horizon.settings import Settings
 from latentprog.horizon.splits import Fold, variance_factor
-from latentprog.horizon.targets import Target, list_targets, target_signs, usual_initial_labels
+from latentprog.horizon.targets import Target, Truth, list_targets, usual_initial_labels
 from latentprog.horizon.timeline import Timeline
 from latentprog.metrics import TaskBootstrap
 from latentprog.metrics.cases import ratio
-from latentprog.probes.labels import Signs
-from latentprog.probes.learners import Learner, LinearLearner, Targets, even_batches
+from latentprog.probes.fits import Fit
+from latentprog.probes.learners import Learner, OwnLearner, Targets, even_batches
 from latentprog.probes.linear import LinearProbe
+from latentprog.probes.ridge import RidgeProbe
 from latentprog.probes.rows import VALIDATION_MEMORY_SHARE, choose_device, default_memory_gb
-from latentprog.probes.solver import Fit
 from latentprog.recording import ActivationStore
 
 SMALL_STORE_GB = 0.25
 
-TrainingSigns = Callable[[Targets, Units], Signs]
+TrainingLabels = Callable[[Targets, Units], np.ndarray]
 """The labels to train on, for some targets on some units."""
 
 
@@ -34,13 +35,17 @@ TrainingSigns = Callable[[Targets, Units], Signs]
 class Study:
     """What all the folds of a sweep share. Each worker of a cluster gets a copy."""
 
-    store: ActivationStore
+    rows: ChosenRows
     timeline: Timeline
     split: tuple[Fold, ...]
     settings: Settings
     learner: Learner
     asked_device: str | torch.device | None
     memory_gb: float | None
+
+    @property
+    def store(self) -> ActivationStore:
+        return self.rows.store
 
     @property
     def device(self) -> torch.device:
@@ -50,10 +55,10 @@ class Study:
     @cached_property
     def read(self) -> ReadRun:
         """Reads the store. A small one is kept, since opening files is much of its sweep's time."""
-        values = self.timeline.n_rows.sum() * len(self.settings.layers) * self.store.width
+        values = self.timeline.sizes.rows.sum() * len(self.settings.layers) * self.store.width
         most = SMALL_STORE_GB if self.memory_gb is None else min(self.memory_gb, SMALL_STORE_GB)
         is_small = values * self.store.dtype.itemsize <= 1e9 * most
-        return cache(self.store.rows) if is_small else self.store.rows
+        return cache(self.rows.read) if is_small else self.rows.read
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "read"}
@@ -101,7 +106,7 @@ class FoldProbes:
 
     def chosen(self) -> Fit:
         """Each target's probe at its chosen layer."""
-        merged = Fit.unfitted(*next(iter(self.fits.values())).coef.shape)
+        merged = next(iter(self.fits.values())).blank(len(self.layers))
         for layer, fit in self.fits.items():
             merged[self.layers == layer] = fit[self.layers == layer]
         return merged
@@ -116,6 +121,7 @@ class FoldTrainer:
 
     Attributes:
         logistic: The learner of the baselines, whatever the probe is.
+        ridge: The learner of every quantity.
     """
 
     def __init__(self, study: Study, number: int) -> None:
@@ -123,13 +129,14 @@ class FoldTrainer:
         timeline, settings, tested = study.timeline, study.settings, study.tested[number]
         self.train, self.validation, self.test = map(timeline.part, study.split[number])
         self.at_risk = study.at_risk(number)
-        self.signs = target_signs(timeline, timeline.labels, self.targets, self.at_risk)
+        self.truth = Truth(timeline, timeline.labels, self.targets, self.at_risk)
         start = sum(map(len, study.tested[:number]))
         draws = np.ascontiguousarray(study.bootstrap.draws[:, start : start + len(tested)])
-        self.grader = Grader(timeline, self.targets, self.signs, tested, draws)
-        self.logistic = LinearLearner(
+        self.grader = Grader(timeline, self.targets, self.truth, tested, draws)
+        self.logistic = OwnLearner(
             LinearProbe(settings.l2, solver=settings.solver, max_iter=settings.max_iter)
         )
+        self.ridge = OwnLearner(RidgeProbe(settings.l2))
 
     def activations(self, layer: int) -> Features:
         return activations(self.study.read, self.study.store.width, self.study.timeline, layer)
@@ -140,13 +147,13 @@ class FoldTrainer:
         features: Features,
         targets: Targets,
         *,
-        signs: TrainingSigns | None = None,
+        labels: TrainingLabels | None = None,
         l2: Float[np.ndarray, " target"] | None = None,
     ) -> Iterator[tuple[Targets, Fit]]:
         """Yield batches of these targets with their probes.
 
-        `signs` replaces the true training labels. `l2` is given for every target of the sweep, and
-        without it validation chooses.
+        `labels` replaces the true ones in training. `l2` is given for every target of the sweep,
+        and without it validation chooses.
         """
         device, asked = self.study.device, self.study.memory_gb
         memory_gb = default_memory_gb(device) if asked is None else asked
@@ -155,16 +162,23 @@ class FoldTrainer:
         if l2 is None:
             held_out = features(self.validation)
             held_out_rows = held_out.rows(device, VALIDATION_MEMORY_SHARE * memory_gb)
-        for places in learner.batches(self.signs[targets], rows.count):
-            batch = targets[places]
-            labels = (signs or signs_from(self.signs))(batch, inputs.units)
+        is_real, labels = self.truth.is_real[targets], labels or labels_from(self.truth)
+        batches = [
+            (own_learner, own[places])
+            for own_learner, own in ((learner, targets[~is_real]), (self.ridge, targets[is_real]))
+            if own.size
+            for places in own_learner.batches(self.truth[own], len(inputs.units.steps))
+        ]
+        for own_learner, batch in batches:
             penalties = None if l2 is None else l2[batch]
-            candidates = learner.candidates(rows, labels, inputs.units.weights, penalties)
+            candidates = own_learner.candidates(
+                rows, labels(batch, inputs.units), inputs.units.weights, penalties
+            )
             for fit in candidates.fits if l2 is None else ():
                 scores = fit.logits(held_out_rows)
                 fit.validation_score[:] = self.grader.validate(batch, scores, held_out.units)
             best = candidates.best()
-            del candidates, labels  # they hold as much as the next batch needs
+            del candidates  # it holds as much as the next batch needs
             yield batch, best
 
     def evaluate(
@@ -174,7 +188,7 @@ class FoldTrainer:
         kept = None
         for batch, fit in self.fit(learner, features, targets, **options):
             self.grade(grades, features, batch, fit)
-            kept = kept or Fit.unfitted(len(self.targets), fit.coef.shape[1])
+            kept = kept or fit.numbers().blank(len(self.targets))
             kept[batch] = fit.numbers()
         assert kept
         return kept
@@ -183,20 +197,20 @@ class FoldTrainer:
         """Test `fit`, which has one probe for each of `targets`."""
         inputs = features(self.test)
         rows = inputs.rows(self.study.device, memory_gb=0)
-        for batch in even_batches(len(targets), 4 * rows.count):
+        for batch in even_batches(len(targets), 4 * len(inputs.units.steps)):
             scores = fit[batch].logits(rows)
             self.grader.test(grades, targets[batch], scores, inputs.units, fit.converged[batch])
 
     def probes_at(self, layer: int, kept: Fit, targets: Targets) -> Iterator[tuple[Targets, Fit]]:
         """Probes that can score rows: from what was `kept` of a layer, or else fitted again."""
-        if self.study.learner.is_linear:
+        if self.study.learner.is_storable:
             return iter([(targets, kept[targets])])
         return self.fit(self.study.learner, self.activations(layer), targets, l2=kept.l2)
 
 
-def signs_from(by_step: Int8[np.ndarray, "target step"]) -> TrainingSigns:
+def labels_from(truth: Truth) -> TrainingLabels:
     """Train each unit on its step's label."""
-    return lambda targets, units: by_step[targets].take(units.steps, axis=1)
+    return lambda targets, units: truth[targets].take(units.steps, axis=1)
 
 
 def choose_layers(

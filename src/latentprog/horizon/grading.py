@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Int8
+from jaxtyping import Bool, Float, Int
 from scipy.special import expit
 
 from latentprog._bundles import Arrays
 from latentprog.horizon.features import Units
-from latentprog.horizon.targets import Target, list_cells
+from latentprog.horizon.targets import Target, Truth, list_cells
 from latentprog.horizon.timeline import Timeline
 from latentprog.metrics.bootstrap import tasks_by_class
 from latentprog.metrics.calibration import BINS, reliability_bins, resampled_brier, resampled_ece
@@ -57,7 +57,7 @@ class Grader:
     """Grades scores on one fold. The first cells are the targets themselves.
 
     Args:
-        signs: Each target's true labels.
+        truth: Each target's true labels.
         test_tasks: The fold's test tasks, as places in `timeline.tasks`.
         draws: How often each of those counts, in the data and then in each resample.
     """
@@ -66,16 +66,17 @@ class Grader:
         self,
         timeline: Timeline,
         targets: Sequence[Target],
-        signs: Int8[np.ndarray, "target step"],
+        truth: Truth,
         test_tasks: Int[np.ndarray, " task"],
         draws: Float[np.ndarray, "sample task"],
     ) -> None:
-        self._timeline, self._signs, self.draws = timeline, signs, draws
-        self._cells = list_cells(targets)
+        self._timeline, self._truth, self.draws = timeline, truth, draws
+        self._cells = list_cells(targets, timeline.quantities)
         self.target_of_cell = np.array([target for _, target in self._cells])
         column = np.zeros(len(timeline.tasks), np.int64)
         column[test_tasks] = np.arange(len(test_tasks))
         self.task_column = column[timeline.task]
+        self._paired: dict[int, Bool[np.ndarray, " step"]] = {}
 
     def validate(
         self, targets: Int[np.ndarray, " n"], scores: Float[np.ndarray, "n unit"], units: Units
@@ -130,7 +131,8 @@ class Grader:
                 grades.auc[cell] = ratio(draws @ wins, draws @ pairs)
                 return
             grades.auc[cell] = resampled_auc(cases, draws)
-            if not (grades.brier is None or grades.ece is None or grades.bins is None):
+            is_real = cases.labels.dtype != bool
+            if not (is_real or grades.brier is None or grades.ece is None or grades.bins is None):
                 cases = cases._replace(scores=expit(cases.scores))
                 grades.brier[cell] = resampled_brier(cases, draws)
                 grades.ece[cell] = resampled_ece(cases, draws)
@@ -141,21 +143,30 @@ class Grader:
 
     def cases(self, cell: int, scores: Float[np.ndarray, " unit"], units: Units) -> Cases:
         """The units that a cell counts. A matched cell counts those that are in a pair."""
-        target, index = self._cells[cell]
-        timeline, signs, strata = self._timeline, self._signs[index], None
-        if target.is_matched():
-            strata, is_counted = timeline.stratum, (signs != 0) & (timeline.n_rows > 0)
-            if target.analysis == "same outcome":
-                final = timeline.final_label(target.property)
-                strata, is_counted = 2 * strata + (final == 1), is_counted & ~np.isnan(final)
-            is_counted[is_counted] = is_paired(signs[is_counted] > 0, strata[is_counted])
-            signs = signs * is_counted
-        kept = np.flatnonzero(signs[units.steps])
+        index = self._cells[cell][1]
+        kept = np.flatnonzero(self._counted(cell)[units.steps])
         steps = units.steps[kept]
-        return Cases(
-            signs[steps] > 0,
-            scores[kept],
-            units.weights[kept],
-            self.task_column[steps],
-            None if strata is None else strata[steps],
+        strata = self._strata(cell)[steps] if self._cells[cell][0].is_matched() else None
+        labels = self._truth.labels(index)[steps]
+        return Cases(labels, scores[kept], units.weights[kept], self.task_column[steps], strata)
+
+    def _counted(self, cell: int) -> Bool[np.ndarray, " step"]:
+        (target, index), timeline = self._cells[cell], self._timeline
+        if not target.is_matched():
+            return self._truth.is_known(index)
+        if cell not in self._paired:
+            is_counted = self._truth.is_known(index) & (timeline.n_rows > 0)
+            if target.analysis == "same outcome":
+                is_counted &= ~np.isnan(timeline.final_label(target.property))
+            labels, strata = self._truth.labels(index), self._strata(cell)
+            is_counted[is_counted] = is_paired(labels[is_counted], strata[is_counted])
+            self._paired[cell] = is_counted
+        return self._paired[cell]
+
+    def _strata(self, cell: int) -> Int[np.ndarray, " step"]:
+        target, index = self._cells[cell]
+        if target.analysis != "same outcome":
+            return self._truth.strata(index)
+        return np.asarray(
+            2 * self._timeline.stratum + (self._timeline.final_label(target.property) == 1)
         )

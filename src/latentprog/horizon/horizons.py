@@ -9,7 +9,7 @@ import pandas as pd
 from latentprog._results import cell_text
 from latentprog.horizon.baselines import LAST_OUTPUT, POSITION
 from latentprog.horizon.controlled import BOTH, OBSERVER, PROBE
-from latentprog.horizon.observer import PROGRAM, REPLY, TRANSCRIPT
+from latentprog.horizon.observer import CONFIDENCE, PROGRAM, REPLY, TRANSCRIPT
 from latentprog.horizon.settings import Settings
 from latentprog.horizon.source import Source
 
@@ -23,6 +23,7 @@ _PHRASES = {
     LAST_OUTPUT.name: "the last output",
     REPLY: "its own reply",
     TRANSCRIPT: "the transcript of each reply and output",
+    CONFIDENCE: "its own log-probabilities",
 }
 
 

@@ -79,7 +79,8 @@ def latent_trajectory(
             f"{needed}. Choose a run with more edits."
         )
     ends = np.append(starts[1:], len(steps))
-    means = np.add.reduceat(rows, starts) / (ends - starts)[:, None]
+    counts = store.counts(run.id)[:, None]
+    means = np.add.reduceat(rows * counts, starts) / np.add.reduceat(counts, starts)
     if method == "umap":
         x, y = umap_points(means, min(15, len(means) - 1), seed, init="pca").T
     else:

@@ -8,11 +8,11 @@ rare label does. Both are ridge regressions on the differences between matched s
 import string
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int, Int8
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from latentprog.horizon.baselines import LAST_OUTPUT, POSITION, PROMPT, Baseline
@@ -21,16 +21,19 @@ from latentprog.horizon.fold import FoldTrainer
 from latentprog.horizon.text import Documents, transcript
 from latentprog.horizon.timeline import Part, earlier_mean
 from latentprog.probes.precision import full_precision
+from latentprog.recording import ActivationStore
 from latentprog.trajectories import E0_STEP, Step, Timing, Trajectory
 from latentprog.trajectories.properties import count_failing
 
 PROGRAM, REPLY, TRANSCRIPT = "present program", "own reply", "transcript so far"
+CONFIDENCE = "own confidence"
 MEMBERS = {
     POSITION.name: "The lengths of the reply, of the last output and of the run so far.",
     PROGRAM: "Every property's true label now, the failing tests, and the edits so far.",
     LAST_OUTPUT.name: LAST_OUTPUT.description,
     REPLY: "TF-IDF of what the model wrote in this step.",
     TRANSCRIPT: "TF-IDF of the prompt, the replies and the outputs up to this step.",
+    CONFIDENCE: "The log-probabilities and entropies of the tokens in this step.",
 }
 """The built-in members, each with a sentence that explains it."""
 
@@ -38,12 +41,13 @@ MEMBERS = {
 PENALTIES = (3.0, 0.3, 0.01)
 ROUNDING_A_FEATURE = 1e-5  # a smaller penalty would be lost in float32
 FEW_FEATURES = (1, 4, 16, 64)
+MOST_NATS = 50  # Servers write -9999 or minus infinity for a token that they could not score.
 # Code is told apart by its signs too, which TF-IDF of words would drop.
 _SIGNS_AS_WORDS = {ord(sign): f" sign{ord(sign)} " for sign in string.punctuation}
 _LENGTHS = f"{POSITION.name} in characters"
 
 
-def observer_inputs(timing: Timing) -> list[Baseline]:
+def observer_inputs(timing: Timing, store: ActivationStore | None = None) -> list[Baseline]:
     """What the built-in members need from the runs."""
     return [
         POSITION,
@@ -52,6 +56,7 @@ def observer_inputs(timing: Timing) -> list[Baseline]:
         Baseline(REPLY, lambda run: [_reply(s).translate(_SIGNS_AS_WORDS) for s in run.steps]),
         Baseline(_LENGTHS, _lengths),
         Baseline(PROGRAM, partial(_program, timing)),
+        Baseline(CONFIDENCE, partial(_confidence, store)),
     ]
 
 
@@ -71,13 +76,14 @@ def members_of(
     # An outcome is the future, and no part of the present.
     outcomes = trainer.study.outcomes(trainer.number)
     now = [
-        y == value for n, y in timeline.all_labels.items() if n not in outcomes for value in (0, 1)
+        column
+        for name, y in timeline.all_labels.items()
+        if name not in outcomes
+        for column in (_columns_of(y) if name in timeline.quantities else (y == 0, y == 1))
     ]
     labels = np.array(now, np.float32).reshape(len(now), len(timeline.t)).T
     present = [labels, earlier_mean(labels, timeline.run), ramps(program.values)]
-    before = np.cumsum(timeline.n_rows) - timeline.n_rows
-    before -= before[timeline.first_step[timeline.run]]
-    sizes = np.column_stack([lengths.values, timeline.n_rows, before])
+    sizes = np.column_stack([lengths.values, timeline.sizes.tokens, timeline.tokens_before])
     members = {
         POSITION.name: [Numbers(ramps(sizes)).table()],
         PROGRAM: [Numbers(np.hstack(present, dtype=np.float32)).table()],
@@ -108,17 +114,18 @@ class MemberFitter:
     """Fits members on a fold's training tasks, and chooses their form on its validation tasks.
 
     Args:
-        signs: The matched targets' labels, with 0 outside their risk sets.
-        probe: The matched probes' scores.
+        targets: The matched targets.
+        probe: Their probes' scores.
     """
 
     def __init__(
         self,
         trainer: FoldTrainer,
-        signs: Int8[np.ndarray, "target step"],
+        targets: Int[np.ndarray, " target"],
         probe: Float[np.ndarray, "target step"],
     ) -> None:
-        self._timeline, self._signs, self._probe = trainer.study.timeline, signs, probe
+        self._timeline, self._truth = trainer.study.timeline, trainer.truth
+        self._targets, self._probe = targets, probe
         self._train, self._validation, self._test = (
             list(self._timeline.chunks(part))
             for part in (trainer.train, trainer.validation, trainer.test)
@@ -128,7 +135,7 @@ class MemberFitter:
     @full_precision()
     def fit(self, tables: Sequence[StepTable]) -> Member | None:
         """None if the member never differs between matched training steps."""
-        n_targets = len(self._signs)
+        n_targets = len(self._targets)
         best = np.full((2 * n_targets, 1), -np.inf)
         scores = np.zeros((2 * n_targets, len(self.held_out)), np.float32)
         for table in tables:
@@ -163,17 +170,19 @@ class MemberFitter:
     ) -> tuple[Float[Tensor, "d d"], Float[Tensor, "d reading"], Float[Tensor, " reading"]]:
         """Within strata: xᵀx, xᵀy and the spread of y, which is the labels and then the probe."""
         gram = torch.zeros(table.width, table.width)
-        cross = torch.zeros(table.width, 2 * len(self._signs))
+        cross = torch.zeros(table.width, 2 * len(self._targets))
         squares = torch.zeros(cross.shape[1])
         for chunk in chunks:
             steps, strata = chunk.steps, self._timeline.stratum[chunk.steps]
             x = within_strata(table.look_up(steps), strata).float()
-            signs = torch.from_numpy(self._signs[:, steps].T).float()
-            at_risk = signs.abs()
-            usual = _stratum_means(signs, strata) / _stratum_means(at_risk, strata).clamp(min=1e-9)
+            labels = torch.from_numpy(
+                np.stack([self._truth.numbers(t, steps) for t in self._targets], 1)
+            )
+            at_risk, labels = (~labels.isnan()).double(), labels.nan_to_num()
+            usual = _stratum_means(labels, strata) / _stratum_means(at_risk, strata).clamp(min=1e-9)
             probe = torch.from_numpy(np.nan_to_num(self._probe[:, steps].T))
             gram += x.T @ x
-            y = torch.cat([signs - at_risk * usual, within_strata(probe, strata)], dim=1)
+            y = torch.cat([(labels - at_risk * usual).float(), within_strata(probe, strata)], dim=1)
             cross += x.T @ y
             squares += y.square().sum(dim=0)
         return gram, cross, (squares / max(sum(len(chunk.steps) for chunk in chunks), 1)).sqrt()
@@ -237,6 +246,50 @@ def _text(arguments: Mapping[str, object] | str) -> str:
     if isinstance(arguments, str):
         return arguments
     return " ".join(f"{name} {value}" for name, value in arguments.items())
+
+
+def _columns_of(quantity: Float[np.ndarray, " step"]) -> list[np.ndarray]:
+    """Whether it is known, its value, and which deciles it is above, so that a fit can bend."""
+    if not (known := quantity[~np.isnan(quantity)]).size:
+        return []
+    cuts = np.unique(np.quantile(known, np.linspace(0, 1, 11)))[:-1]
+    return [
+        np.isnan(quantity),
+        np.nan_to_num(quantity - known[0]),
+        *(quantity > cut for cut in cuts),
+    ]
+
+
+def _confidence(store: ActivationStore | None, run: Trajectory) -> Float[np.ndarray, "step 14"]:
+    """How unsure each step was: by the store's model if it kept that, and else by the writer."""
+    doubts: list[list[Any]] = [[None, None]] * run.n_steps
+    if (
+        store is not None
+        and store.has_logprobs
+        and run.id in store
+        and (own := store.logprobs(run.id))
+    ):
+        cuts = np.searchsorted(own.steps, np.arange(1, run.n_steps))
+        doubts = [*map(list, zip(*(np.split(each, cuts) for each in own[1:]), strict=True))]
+    elif run.tokens:
+        doubts = [[step.logprobs, step.entropies] for step in run.tokens.steps]
+    return np.array([[*_described(one), *_described(other)] for one, other in doubts])
+
+
+def _described(nats: Sequence[float | None] | None) -> list[float]:
+    if nats is None or not (sizes := np.abs(np.array(nats, float))).size or np.isnan(sizes).all():
+        return [0] * 7
+    sizes = sizes[~np.isnan(sizes)].clip(max=MOST_NATS)
+    mean = sizes.mean()
+    return [
+        1,
+        mean,
+        np.log(mean + 1e-3),
+        sizes.max(),
+        sizes.std(),
+        np.log1p(sizes.sum()),
+        np.mean(sizes > 1),
+    ]
 
 
 def _lengths(run: Trajectory) -> Int[np.ndarray, "step 2"]:

@@ -119,7 +119,12 @@ class StepTallies:
             for place, score in enumerate(scores):
                 if score is None:
                     continue
-                cases = Cases(labels[own] == 1, score[own].astype("f4"), np.ones(len(own)), tasks)
+                cases = Cases(
+                    timeline.comparable(name, labels[own]),
+                    score[own].astype("f4"),
+                    np.ones(len(own)),
+                    tasks,
+                )
                 found = matched_wins(cases._replace(strata=groups), draws.shape[1])
                 wins[place, t], pairs[place, t] = found
                 if not place:

@@ -1,9 +1,7 @@
 """What the chosen probes say along the runs: at each step, and row by row in a few examples."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import pandas as pd
@@ -12,8 +10,11 @@ from scipy.special import expit
 
 from latentprog.horizon.features import Units
 from latentprog.horizon.fold import FoldProbes, FoldTrainer, Study
+from latentprog.horizon.targets import Target
 from latentprog.horizon.timeline import Part, labels_or_unknown
 from latentprog.metrics.ranking import matched_wins
+from latentprog.probes.attending import row_shares
+from latentprog.probes.fits import AttentionFit
 from latentprog.probes.learners import Targets
 from latentprog.trajectories import Trajectory
 
@@ -32,6 +33,8 @@ class ExampleStep:
         is_edit: Whether the step changed the program.
         probabilities: For each property, the probe's probability at each row.
         labels: For each property, the true label.
+        attention: For each property, each row's share of an attention probe's attention. The step
+            then has one probability.
     """
 
     pieces: list[str]
@@ -39,6 +42,7 @@ class ExampleStep:
     is_edit: bool
     probabilities: dict[str, list[float]]
     labels: dict[str, int | None]
+    attention: dict[str, list[float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Readings:
     """The scores of one fold's chosen probes. NaN means no row, or no probe.
 
     Attributes:
-        probabilities: The current-state probes' mean probability, on held-out steps.
+        probabilities: The current-state probes' mean probability or value, on held-out steps.
         test_logits: Their logits.
         step_logits: The matched probes' mean logit.
         wins, pairs: The matched probes' tallies of rows, for each test task.
@@ -94,7 +98,8 @@ class Readings:
                     self.pairs[place] += pairs
             elif part is not trainer.train:
                 place = np.searchsorted(current, target)
-                self.probabilities[place, chunk.steps] = _step_means(expit(logits), n_rows)
+                said = logits if trainer.truth.is_real[target] else expit(logits)
+                self.probabilities[place, chunk.steps] = _step_means(said, n_rows)
                 if part is test:
                     self.test_logits[place, np.isin(test.step_of_row, chunk.steps)] = logits
 
@@ -123,6 +128,7 @@ class Readings:
                     "run": np.array([run.id for run in runs], dtype=str)[place],
                     "step": timeline.t[steps],
                     "rows": timeline.n_rows[steps],
+                    "tokens": timeline.sizes.written[steps],
                     "probability": probabilities[steps],
                     "label": timeline.labels[name][steps],
                     "outcome": np.array(outcomes, dtype=float)[place],
@@ -130,35 +136,36 @@ class Readings:
                 frames.append(pd.DataFrame(columns).assign(part=part_name))
         return pd.concat(frames).assign(fold=trainer.number)
 
-    def example(self, trainer: FoldTrainer, number: int, run: Trajectory) -> ExampleRun:
-        """A reading of the test run at this place in the timeline."""
-        timeline, store = trainer.study.timeline, trainer.study.store
-        texts, read = store.row_texts(run.id), store._characters_read(run.id)
-        first = timeline.first_step[number]
-        bounds = np.searchsorted(trainer.test.step_of_row, first + np.arange(run.n_steps + 1))
-        steps = []
-        for step in run.steps:
-            start, end = bounds[step.index : step.index + 2]
-            own = slice(start - bounds[0], end - bounds[0])
-            steps.append(
-                ExampleStep(
-                    pieces=as_read(texts[own], read[own])
-                    if texts and end > start
-                    else [step.content],
-                    output=_abridged(step.output),
-                    is_edit=step.index in run.edit_steps,
-                    probabilities={
-                        name: expit(logits[start:end]).astype(float).round(3).tolist()
-                        for name, logits in zip(timeline.labels, self.test_logits, strict=True)
-                        if not np.isnan(logits[0])
-                    },
-                    labels={n: _label(y[first + step.index]) for n, y in timeline.labels.items()},
-                )
+    def example(
+        self, trainer: FoldTrainer, probes: FoldProbes, number: int, run: Trajectory
+    ) -> ExampleRun:
+        """A reading of the binary properties of the test run at this place in the timeline."""
+        timeline = trainer.study.timeline
+        own = timeline.first_step[number] + np.arange(run.n_steps + 1)
+        bounds = np.searchsorted(trainer.test.step_of_row, own)
+        logits = dict(zip(timeline.labels, self.test_logits, strict=True))
+        names = [name for name in timeline.labels if name not in timeline.quantities]
+        probed = [name for name in names if not np.isnan(logits[name][0])]
+        shares = {n: _attention(trainer, probes, n, number) for n in probed if timeline.attends}
+        steps = [
+            ExampleStep(
+                pieces=pieces,
+                output=_abridged(step.output),
+                is_edit=t in run.edit_steps,
+                probabilities={
+                    n: _rounded(expit(logits[n][bounds[t] : bounds[t + 1]])) for n in probed
+                },
+                labels={name: _label(timeline.labels[name][own[t]]) for name in names},
+                attention={name: _rounded(by_step[t]) for name, by_step in shares.items()},
             )
+            for t, (step, pieces) in enumerate(
+                zip(run.steps, trainer.study.rows.pieces(run), strict=True)
+            )
+        ]
         # A label that was given by step says nothing of what follows the last one.
         final = {
             name: _label(labels_or_unknown(run, name, "same_step")[-1])
-            for name in timeline.labels
+            for name in names
             if name not in run.step_labels
         }
         return ExampleRun(run.id, str(run.task_id), _abridged(run.prompt), steps, final)
@@ -168,24 +175,32 @@ def targets_of(study: Study, analysis: str) -> Targets:
     return np.flatnonzero([target.analysis == analysis for target in study.targets])
 
 
-def as_read(texts: Sequence[str], read: Sequence[int]) -> list[str]:
-    """Cut a reply after each row's token. Row i has read `read[i]` characters of `texts[i]`."""
-    starts = np.cumsum([0, *map(len, texts)])
-    reply, cuts = "".join(texts), np.maximum.accumulate(starts[:-1] + read).tolist()
-    return [reply[start:end] for start, end in pairwise([0, *cuts, len(reply)])]
-
-
 def choose_examples(study: Study) -> list[int]:
     """Test runs from different tasks, with the most label changes first."""
     timeline = study.timeline
     tested = timeline.part(task for fold in study.split for task in fold.test).runs
     changes = sum(
-        np.abs(np.diff(labels, prepend=np.nan)) == 1 for labels in timeline.labels.values()
+        np.abs(np.diff(labels, prepend=np.nan)) > 0 for labels in timeline.labels.values()
     )
     by_run = np.bincount(timeline.run, changes * (timeline.t > 0), len(timeline.runs))
     ranked = pd.Series(tested[np.argsort(-by_run[tested], kind="stable")])
     rank_in_task = ranked.groupby(timeline.task_of_run[ranked]).cumcount()
     return [int(run) for run in ranked[rank_in_task.argsort(kind="stable")][:EXAMPLE_RUNS]]
+
+
+def _attention(
+    trainer: FoldTrainer, probes: FoldProbes, name: str, run: int
+) -> list[Float[np.ndarray, " row"]]:
+    """For each step of a run, where the current-state probe attends."""
+    study, target = trainer.study, trainer.targets.index(Target(name, "current", 0))
+    layer, steps = int(probes.layers[target]), np.flatnonzero(study.timeline.run == run)
+    rows = trainer.activations(layer)(study.timeline.part_of(steps)).rows(study.device, memory_gb=0)
+    shares = row_shares(rows, cast(AttentionFit, probes.fits[layer]).query[[target]])[0]
+    return np.split(shares, study.timeline.sizes.rows[steps].cumsum()[:-1])
+
+
+def _rounded(values: np.ndarray) -> list[float]:
+    return list(values.astype(float).round(3).tolist())
 
 
 def _step_means(

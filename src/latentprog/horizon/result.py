@@ -28,9 +28,10 @@ from latentprog.horizon.summary import summarize
 from latentprog.horizon.table import COLUMNS
 from latentprog.horizon.targets import Analysis, Target, list_targets
 from latentprog.horizon.transfer import Transfer, transfer
-from latentprog.probes import LinearProbe, MeanDifferenceProbe
+from latentprog.probes import AttentionProbe, LinearProbe, MeanDifferenceProbe, RidgeProbe
+from latentprog.probes.fits import AttentionFit, Fit, fit_from
 from latentprog.probes.learners import EstimatorFit
-from latentprog.probes.solver import Fit
+from latentprog.probes.rows import ReadFrom
 from latentprog.recording import ActivationStore
 from latentprog.trajectories import Trajectory
 
@@ -50,7 +51,8 @@ class HorizonResult(Result):
         reliability: For each probability bin of the chosen probes, the mean `predicted`
             probability and the `observed` share of positives.
         step_scores: The current-state probes' mean `probability` at each validation and test
-            step, beside its `label` and the run's `outcome`: the label after its last step.
+            step, beside its `label` and the run's `outcome`: the label after its last step. For a
+            quantity, `probability` holds the predicted value.
         examples: A few test runs, read row by row.
         observer_weights: For each fold, property and k, the `weight` of each standardised `column`
             in the observer's combination, with the probe and without.
@@ -137,6 +139,8 @@ class HorizonResult(Result):
     ) -> LinearProbe | Any:
         """The probe for a property k steps ahead. At k=0 it was trained on all rows.
 
+        A quantity has a `RidgeProbe`. From k=1, its matched one predicts the change from now.
+
         If the sweep's `probe` was a scikit-learn classifier, this fits it again from the store and
         returns it. A loaded result cannot, since a saved one keeps only such a probe's scores.
 
@@ -152,11 +156,22 @@ class HorizonResult(Result):
             raise ValueError(f"There is no probe for {name!r} at {k=}: it had only one class.")
         if isinstance(fit, EstimatorFit):
             return fit.estimators[0]
-        origin = {"model": self.source.model, "model_fingerprint": self.source.model_fingerprint}
-        settings = origin | {"layer": layer, "property": name, "k": k}
+        source, rows = self.source, self.settings.rows
+        fitted_on = ReadFrom(
+            rows=None if rows == "tokens" else rows, kinds=self.settings.kinds or None
+        )
+        settings: dict[str, Any] = {
+            "model": source.model,
+            "model_fingerprint": source.model_fingerprint,
+        }
+        settings |= {"layer": layer, "site": source.site, "property": name, "k": k}
+        if isinstance(fit, AttentionFit):
+            return AttentionProbe.from_fit(fit, fitted_on, window=int(fit.window[0]), **settings)
+        if name in source.quantities:
+            return RidgeProbe.from_fit(fit, fitted_on, **settings)
         if np.isnan(fit.l2[0]):
-            return MeanDifferenceProbe.from_fit(fit, **settings)
-        return LinearProbe.from_fit(fit, solver=self.settings.solver, **settings)
+            return MeanDifferenceProbe.from_fit(fit, fitted_on, **settings)
+        return LinearProbe.from_fit(fit, fitted_on, solver=self.settings.solver, **settings)
 
     def probe_fold(self, name: str, matched: bool = False) -> int:
         """The first fold that chose the layer that `horizon` reports.
@@ -224,7 +239,7 @@ class HorizonResult(Result):
         fields, probes = unpack_fields(cls, header, arrays), []
         for fold, at_risk in enumerate(header["at_risk"]):
             fits = {
-                layer: Fit(**pop_prefixed(f"fold {fold}/layer {layer}", arrays))
+                layer: fit_from(pop_prefixed(f"fold {fold}/layer {layer}", arrays))
                 for layer in fields["settings"].layers
             }
             probes.append(FoldProbes(fits, arrays[f"fold {fold}/layers"], at_risk))
@@ -267,6 +282,8 @@ class HorizonResult(Result):
         """What to pass as `probe=` for another sweep like this one."""
         if self._study:
             return self._study.learner.probe
+        if isinstance(fit := self.fold_probes[0].chosen(), AttentionFit):
+            return AttentionProbe(int(fit.window.max()), l2=np.fmax.reduce(fit.l2))
         return MeanDifferenceProbe() if "MeanDifference" in (self.settings.probe or "") else None
 
     def _ending(self, name: str) -> Ending:

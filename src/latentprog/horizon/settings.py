@@ -3,7 +3,9 @@
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, get_args
 
+from latentprog.horizon.row_choice import RowChoice
 from latentprog.probes.solver import Solver, check_solver
+from latentprog.recording.kinds import kind_numbers
 from latentprog.trajectories import Timing
 
 
@@ -14,6 +16,7 @@ class Settings:
     Attributes:
         probe: Describes the probe, or is None for the default.
         own_baselines: The description of each of the user's baselines, by name.
+        attends: Whether the probe is an `AttentionProbe`, which scores steps and not rows.
     """
 
     k_max: int
@@ -33,9 +36,20 @@ class Settings:
     probe: str | None = None
     own_baselines: dict[str, str] = field(default_factory=dict)
     match_on: tuple[str, ...] = ()
+    rows: RowChoice = "tokens"
+    kinds: tuple[str, ...] = ()
+    attends: bool = False
 
     def __post_init__(self) -> None:
         check_solver(self.solver)
+        kind_numbers(self.kinds, "kinds")
+        if self.rows not in get_args(RowChoice):
+            raise ValueError(f"rows must be one of {get_args(RowChoice)}, not {self.rows!r}.")
+        if self.attends and self.rows != "tokens":
+            raise ValueError(
+                f"An attention probe reads a step's tokens, and these rows are {self.rows!r}. "
+                'Leave out rows=, and use a store that was recorded without pool="step".'
+            )
         if self.timing not in get_args(Timing):
             raise ValueError(f"timing must be one of {get_args(Timing)}, not {self.timing!r}.")
         if not set(self.at_risk.values()) <= {0, 1}:
@@ -53,6 +67,12 @@ class Settings:
         """All that two matched steps share, in words."""
         keys = ["writer" if key == "model" else key for key in self.match_on]
         return f"{', '.join(['task', *keys])} and step"
+
+    def _rows_text(self) -> str:
+        """The rows in words, or "" if they are all the tokens."""
+        named = {"tokens": "tokens", "step_mean": "step means", "step_last": "steps' last rows"}
+        kinds = f" of {' and '.join(self.kinds)}" * bool(self.kinds)
+        return named[self.rows] + kinds if kinds or self.rows != "tokens" else ""
 
     def check_layer(self, layer: int | None) -> None:
         """Refuse a layer that the sweep did not probe."""

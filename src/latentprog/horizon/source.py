@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from latentprog._provenance import is_same_model
+from latentprog._sites import Site
 from latentprog.horizon.timeline import Timeline
 from latentprog.recording import ActivationStore
 from latentprog.trajectories import Trajectory
@@ -36,6 +37,9 @@ class Source:
         other_writers: For each model other than `model` that wrote runs, how many it wrote.
         outcomes: The properties that are constant over each run.
         has_text: Whether any run has a transcript for the observer to read.
+        site: Where in each layer the rows were read.
+        is_pooled: Whether the store's rows were means over each step's tokens of a kind.
+        quantities: The properties whose values are real numbers.
     """
 
     model: str | None
@@ -51,6 +55,9 @@ class Source:
     other_writers: dict[str, int] | None = None
     outcomes: tuple[str, ...] = ()
     has_text: bool | None = None
+    site: Site = "residual"
+    is_pooled: bool = False
+    quantities: tuple[str, ...] = ()
 
     @classmethod
     def _of(cls, store: ActivationStore, timeline: Timeline, has_text: bool) -> Self:
@@ -61,7 +68,7 @@ class Source:
             stride=store.stride,
             n_runs=len(timeline.runs),
             n_tasks=len(timeline.tasks),
-            n_rows=int(timeline.n_rows.sum()),
+            n_rows=int(timeline.sizes.rows.sum()),
             width=store.width,
             n_steps=len(timeline.t),
             n_steps_seen=int(np.count_nonzero(timeline.n_rows)),
@@ -69,7 +76,13 @@ class Source:
             other_writers=dict(others.most_common()),
             outcomes=tuple(n for n in timeline.outcomes(timeline.tasks) if n in timeline.labels),
             has_text=has_text,
+            site=store.site,
+            is_pooled=store.is_pooled,
+            quantities=tuple(n for n in timeline.quantities if n in timeline.labels),
         )
+
+    def _site_text(self) -> str:
+        return f"{self.site} outputs" * (self.site != "residual")
 
     def cautions(self) -> list[str]:
         """Sentences on what the rows leave out, and on a reader that is not the writer."""
@@ -108,7 +121,7 @@ def _is_writer(store: ActivationStore, run: Trajectory) -> bool:
 def _count_cut_runs(store: ActivationStore, timeline: Timeline) -> int:
     infos = [store.info(run.id) for run in timeline.runs]
     last_seen = np.full(len(infos), -1)
-    np.maximum.at(last_seen, timeline.run, np.where(timeline.n_rows > 0, timeline.t, -1))
+    np.maximum.at(last_seen, timeline.run, np.where(timeline.sizes.written > 0, timeline.t, -1))
     trailing = (timeline.lengths - 1 - last_seen) * [info.rendering is None for info in infos]
     is_cut = np.array([bool(info.cut_at) for info in infos])
     if trailing.sum() > MAX_TRAILING_SHARE * len(timeline.t):

@@ -25,7 +25,7 @@ from latentprog.horizon.result import HorizonResult
 from latentprog.horizon.source import Source
 from latentprog.horizon.table import FoldOutcome, Tables
 from latentprog.horizon.text import Documents
-from latentprog.probes.solver import Fit
+from latentprog.probes.fits import Fit, fit_from
 from latentprog.trajectories import Trajectory
 
 
@@ -122,7 +122,7 @@ class SweepStage(Stage):
                 own = {n: runs[n] for n in wanted if runs[n].task_id in study.split[fold].test}
                 name = f"fold {fold}, readings"
                 reading_jobs.append(_ReadingJob(name, fold, probes[fold], sources, own))
-            readings = each(self.read, reading_jobs, "Scoring runs", not study.learner.is_linear)
+            readings = each(self.read, reading_jobs, "Scoring runs", not study.learner.is_storable)
 
         outcomes = [
             FoldOutcome(*found, reading.tallies, reading.controls)
@@ -146,7 +146,7 @@ class SweepStage(Stage):
             _task_scores=tables.task_scores(),
             _outcome_steps=tables.outcome_steps(),
             _test_logits=np.hstack([reading.test_logits for reading in readings]),
-            _study=None if study.learner.is_linear else study,
+            _study=None if study.learner.is_storable else study,
         )
 
     def start(self) -> None:
@@ -163,7 +163,7 @@ class SweepStage(Stage):
             return grades.arrays() | with_prefix("fit", vars(fit))
 
         arrays = self._checkpoints.get(job.name, compute)
-        return Fit(**pop_prefixed("fit", arrays)), Grades(**arrays)
+        return fit_from(pop_prefixed("fit", arrays)), Grades(**arrays)
 
     def baseline(self, job: _BaselineJob) -> Grades:
         def compute() -> Arrays:
@@ -181,14 +181,16 @@ class SweepStage(Stage):
         def compute() -> Arrays:
             return vars(Readings.of(trainer, job.probes))
 
-        # Linear probes are read again in one pass. Any other would have to be fitted again.
-        arrays = compute() if study.learner.is_linear else self._checkpoints.get(job.name, compute)
+        # Our own probes are read again in one pass. Any other would have to be fitted again.
+        arrays = (
+            compute() if study.learner.is_storable else self._checkpoints.get(job.name, compute)
+        )
         readings, is_matched = Readings(**arrays), study.settings.matched
         return _FoldReading(
             readings.step_scores(trainer),
             readings.test_logits,
             np.stack([readings.wins, readings.pairs]),
-            {n: readings.example(trainer, n, run) for n, run in job.examples.items()},
+            {n: readings.example(trainer, job.probes, n, run) for n, run in job.examples.items()},
             Controls.of(trainer, readings.step_logits, job.sources) if is_matched else None,
         )
 

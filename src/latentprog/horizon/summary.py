@@ -31,9 +31,11 @@ def summarize(
 ) -> Summary:
     """`layers` says which layer was chosen for each property."""
     probe = f", probed with {settings.probe}" if settings.probe else ""
+    which = ", ".join(filter(None, [settings._rows_text(), source._site_text()]))
+    rows_read = f"{source.n_rows:,} rows" + f" ({which})" * bool(which)
     heading = (
         f"{source.model or 'Activations'}: {source.n_runs:,} runs of {source.n_tasks:,} tasks, "
-        f"{source.n_rows:,} rows, {f'{folds} folds' if folds > 1 else 'one split'}{probe}"
+        f"{rows_read}, {f'{folds} folds' if folds > 1 else 'one split'}{probe}"
     )
     sentences, rows = [], []
     for name in settings.properties:
@@ -147,6 +149,14 @@ def _notes(
             f"An outcome is constant over a run, so it has no horizon. result.by_step("
             f"{source.outcomes[0]!r}) tells how early it can be read."
         )
+    if source.quantities:
+        notes.append(
+            f"For the quantities ({', '.join(source.quantities)}), the probe is ridge regression "
+            "and each AUC is a rank concordance. Matched runs also share the present value. "
+            "Calibration, the same-outcome analysis and stopping rules do not apply."
+        )
+    if source.is_pooled and settings.rows == "step_last":
+        notes.append("The store is pooled, so a step's last row is the mean of its last kind.")
     if OPEN_GAIN in table:
         notes.append(
             "The open gain is the most that the probe may still add to the observer's AUC. About "

@@ -25,18 +25,23 @@ from latentprog.horizon.controlled import BOTH, OBSERVER, PROBE
 from latentprog.horizon.fold import Study
 from latentprog.horizon.observer import MEMBERS, observer_inputs
 from latentprog.horizon.result import HorizonResult
+from latentprog.horizon.row_choice import ChosenRows, RowChoice
 from latentprog.horizon.settings import Settings
 from latentprog.horizon.splits import Fold, check_split, split_tasks
 from latentprog.horizon.stage import SweepStage
 from latentprog.horizon.table import BY_LAYER
 from latentprog.horizon.timeline import Timeline
+from latentprog.probes.attention import AttentionProbe
+from latentprog.probes.fits import L2_PATH, l2_path
+from latentprog.probes.labels import varies
 from latentprog.probes.learners import learner_for
 from latentprog.probes.linear import LinearProbe
-from latentprog.probes.solver import L2_PATH, MAX_ITER, Solver, l2_path
+from latentprog.probes.solver import MAX_ITER, Solver
 from latentprog.recording import ActivationStore
+from latentprog.recording.kinds import KINDS, kind_numbers
 from latentprog.recording.store import check_store
 from latentprog.trajectories import Timing, Trajectory, TrajectoryDataset
-from latentprog.trajectories.properties import BUILT_IN
+from latentprog.trajectories.properties import BUILT_IN, PASSING_SHARE
 
 
 class HorizonSweep:
@@ -51,8 +56,12 @@ class HorizonSweep:
         layers: The default is all in the store.
         folds: Cross-fit, so that every task is tested once. The default is one 70/15/15 split.
         timing: When an edit changes the labels. See `Trajectory.labels`.
-        probe: What to fit in place of logistic regression: `MeanDifferenceProbe()`, or any
-            scikit-learn classifier or pipeline, which is cloned for each target.
+        rows: "tokens" probes each stored row, as the paper does. "step_mean" probes the mean of
+            each step's rows, and "step_last" its last. In a pooled store, tokens are step means.
+        kinds: Which of "reasoning", "content" and "action" to read. The default is all.
+        probe: What to fit in place of logistic regression: `AttentionProbe()`,
+            `MeanDifferenceProbe()`, or any scikit-learn classifier or pipeline, which is cloned
+            for each target. A quantity's probe is always ridge regression.
         l2: The penalties that the default probe and the baselines choose from.
         solver: "ridge" screens in one pass a layer.
         max_iter: The most passes over the rows for each `l2`.
@@ -78,6 +87,8 @@ class HorizonSweep:
         layers: int | Sequence[int] | None = None,
         folds: int | None = None,
         timing: Timing = "next_step",
+        rows: RowChoice = "tokens",
+        kinds: Sequence[str] | None = None,
         probe: Any = None,
         l2: float | Sequence[float] = L2_PATH,
         solver: Solver = "logistic",
@@ -99,6 +110,8 @@ class HorizonSweep:
             if (tuple(l2_path(l2)), solver, max_iter) != (L2_PATH, "logistic", MAX_ITER):
                 raise ValueError("Give l2, solver and max_iter to the LinearProbe or to the sweep.")
             l2, solver, max_iter = probe.l2, probe.solver, probe.max_iter
+        if kinds is not None and not len(kinds):
+            raise ValueError(f"kinds must name at least one of {KINDS}, or be left out.")
         if isinstance(layers, str) or not isinstance(layers, Iterable):
             layers = () if layers is None else [layers]
         self.settings = Settings(
@@ -117,6 +130,9 @@ class HorizonSweep:
             probe=None if probe is None else " ".join(repr(probe).split()),
             own_baselines={baseline.name: baseline.description for baseline in self._baselines},
             match_on=_names(match_on),
+            rows=rows,
+            kinds=tuple(KINDS[n] for n in np.unique(kind_numbers(_names(kinds), "kinds"))),
+            attends=type(probe) is AttentionProbe,
         )
         default = LinearProbe(self.settings.l2, solver=solver, max_iter=self.settings.max_iter)
         self._learner = learner_for(default if probe is None else probe, self.settings.seed)
@@ -161,18 +177,26 @@ class HorizonSweep:
         store.check_matches(dataset)
         for run in dataset:
             check_id("task", run.task_id)
-        settings = _resolve_layers(_resolve_properties(self.settings, dataset), store)
+        rows = ChosenRows(store, self.settings.rows, self.settings.kinds)
+        rows.check_kinds([run.id for run in dataset])
+        takes_quantities = self._learner.is_storable and not self.settings.attends
+        settings = _resolve_properties(self.settings, dataset, takes_quantities)
+        settings = replace(_resolve_layers(settings, store), rows=rows.choice)
         folds = tuple(split or split_tasks(tasks, self.folds, settings.seed))
         check_split(folds, tasks)
         ordered = TrajectoryDataset(sorted(dataset, key=lambda run: run.id))
         groups = _groups(ordered, settings.match_on)
-        timeline = Timeline(store, ordered, settings.properties, settings.timing, groups)
+        timeline = Timeline(
+            rows, ordered, settings.properties, settings.timing, groups, settings.attends
+        )
+        _check_quantities(timeline)
         _check_window(timeline, folds, settings.k_max)
-        study = Study(store, timeline, folds, settings, self._learner, self.device, self.memory_gb)
+        study = Study(rows, timeline, folds, settings, self._learner, self.device, self.memory_gb)
 
         texts = [PROMPT, LAST_OUTPUT] if settings.baselines else []
-        needed = observer_inputs(settings.timing) if settings.matched else [POSITION, *texts]
-        sources = read_sources([*needed, *self._baselines], timeline, progress)
+        needed = observer_inputs(settings.timing, store) if settings.matched else [POSITION, *texts]
+        choice = "step_mean" if settings.attends else settings.rows
+        sources = read_sources([*needed, *self._baselines], timeline, choice, progress)
         kept = Checkpoints(checkpoints, study, [sources[text.name] for text in texts])
         return SweepStage(study, kept).run(sources, cluster, shard, progress)
 
@@ -210,17 +234,37 @@ def _names(given: str | Iterable[str] | None) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given or ())
 
 
-def _resolve_properties(settings: Settings, runs: TrajectoryDataset) -> Settings:
+def _resolve_properties(
+    settings: Settings, runs: TrajectoryDataset, takes_quantities: bool
+) -> Settings:
     """Fill in the default properties, and refuse names that no run has."""
     known = runs.properties
     if not known:
         raise ValueError(
             "No run has any labels. Add them with `label_runs`, `with_outcomes` or `with_labels`."
         )
-    names = tuple(dict.fromkeys(settings.properties or known))
+    real = (*runs.quantities, PASSING_SHARE)
+    usual = [name for name in known if takes_quantities or name not in real] or known
+    names = tuple(dict.fromkeys(settings.properties or usual))
     if unknown := [n for n in (*names, *settings.at_risk) if n not in (*known, *BUILT_IN)]:
         raise ValueError(f"The runs have no property {unknown[0]!r}. They have: {known}.")
+    if wrong := [name for name in settings.at_risk if name in real]:
+        raise ValueError(f"at_risk does not apply to the quantity {wrong[0]!r}: any change counts.")
+    if not takes_quantities and (wrong := [name for name in names if name in real]):
+        raise ValueError(
+            f"{wrong[0]!r} is a quantity, whose probe is ridge regression, not {settings.probe}. "
+            "Give it a sweep of its own, without probe=."
+        )
     return replace(settings, properties=names)
+
+
+def _check_quantities(timeline: Timeline) -> None:
+    for name, values in timeline.labels.items():
+        if name in timeline.quantities and not varies(values[None], timeline.n_rows):
+            raise ValueError(
+                f"The quantity {name!r} is constant, or unknown, at all the steps that have rows, "
+                "so there is nothing to predict. Check its values, or leave it out of properties=."
+            )
 
 
 def _resolve_layers(settings: Settings, store: ActivationStore) -> Settings:

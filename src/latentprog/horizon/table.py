@@ -20,7 +20,7 @@ from latentprog.horizon.targets import list_cells
 from latentprog.metrics.bootstrap import MIN_TASKS, UNDERPOWERED_TASKS, Estimate
 from latentprog.metrics.calibration import BINS
 from latentprog.metrics.cases import ratio, weighted_mean
-from latentprog.probes.solver import Fit
+from latentprog.probes.fits import Fit
 
 BY_LAYER = "probe by layer"
 COLUMNS = [
@@ -54,7 +54,7 @@ class Tables:
     """Builds a result's tables from its folds."""
 
     def __init__(self, study: Study, folds: Sequence[FoldOutcome]) -> None:
-        cells = list_cells(study.targets)
+        cells = list_cells(study.targets, study.timeline.quantities)
         self._study, self._folds = study, folds
         self._cells = pd.DataFrame([cell for cell, _ in cells])
         self._is_matched = np.array([cell.is_matched() for cell, _ in cells])

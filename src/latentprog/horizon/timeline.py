@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
-from latentprog.recording import ActivationStore
+from latentprog.horizon.row_choice import ChosenRows
+from latentprog.metrics.cases import is_paired
 from latentprog.trajectories import Timing, Trajectory
-from latentprog.trajectories.properties import BUILT_IN
+from latentprog.trajectories.properties import BUILT_IN, PASSING_SHARE
 from latentprog.trajectories.trajectory import Contents
 
 CHUNK_STEPS = 8192
@@ -39,20 +40,23 @@ class Timeline:
         first_step: [run + 1], where each run begins.
         run, task, t: [step], the step's run, task, and number within its run.
         steps_left: [step], how many steps follow it in its run.
-        n_rows: [step].
+        sizes: How many rows and tokens each step has.
+        n_rows: [step], how many scores it gets: one a row, or one in all if the probe `attends`.
         group_of_run: [run], the same for the runs that may be matched with each other.
         stratum: [step], the same for the steps that may be: one group's, with one number.
         labels: Those of the properties that are probed.
         all_labels: Also those of every other property that the runs have.
+        quantities: Those of them that are real numbers.
     """
 
     def __init__(
         self,
-        store: ActivationStore,
+        rows: ChosenRows,
         runs: Sequence[Trajectory],
         properties: Sequence[str],
         timing: Timing,
         groups: Sequence[str] | None = None,
+        attends: bool = False,
     ) -> None:
         self.runs = list(runs)
         self.tasks = sorted({str(run.task_id) for run in runs})
@@ -64,15 +68,24 @@ class Timeline:
         self.task = self.task_of_run[self.run]
         self.t = np.arange(len(self.run)) - self.first_step[self.run]
         self.steps_left = self.lengths[self.run] - self.t - 1
-        self.n_rows = np.concatenate([rows_by_step(store, run) for run in runs])
-        self.group_of_run = _numbered(self.task_of_run, _numbered(groups or [""] * len(runs)))
-        self.stratum = _numbered(self.group_of_run[self.run], self.t)
+        self.sizes, self.attends = rows.sizes(runs), attends
+        self.n_rows = self.sizes.rows.clip(max=1) if attends else self.sizes.rows
+        self.group_of_run = numbered(self.task_of_run, numbered(groups or [""] * len(runs)))
+        self.stratum = numbered(self.group_of_run[self.run], self.t)
         others = sorted({name for run in runs for name in run.properties})
         self.all_labels: Labels = {
             name: np.concatenate([labels_or_unknown(run, name, timing) for run in runs])
             for name in dict.fromkeys([*properties, *others])
         }
         self.labels: Labels = {name: self.all_labels[name] for name in properties}
+        real = {PASSING_SHARE, *(name for run in runs for name in run.quantities)}
+        self.quantities = [name for name in self.all_labels if name in real]
+
+    @property
+    def tokens_before(self) -> Int[np.ndarray, " step"]:
+        """How many of `sizes.tokens` each step's run has had before it."""
+        before = np.cumsum(self.sizes.tokens) - self.sizes.tokens
+        return np.asarray(before - before[self.first_step[self.run]])
 
     def task_numbers(self, tasks: Iterable[str]) -> Int[np.ndarray, " task"]:
         """The places in `self.tasks` of those of the tasks that have runs."""
@@ -81,22 +94,27 @@ class Timeline:
 
     def part(self, tasks: Iterable[str]) -> Part:
         is_wanted = np.isin(self.task, self.task_numbers(tasks))
-        return self._part_of(np.flatnonzero(is_wanted & (self.n_rows > 0)))
+        return self.part_of(np.flatnonzero(is_wanted))
 
     def chunks(self, part: Part) -> Iterator[Part]:
         """A part in pieces of whole tasks, to bound the memory of what is computed for each."""
         tasks = self.task[part.steps]
         chunk = (np.cumsum(np.bincount(tasks)) // CHUNK_STEPS)[tasks]
-        return (self._part_of(part.steps[chunk == number]) for number in np.unique(chunk))
+        return (self.part_of(part.steps[chunk == number]) for number in np.unique(chunk))
 
     def outcomes(self, tasks: Iterable[str]) -> list[str]:
         """The properties that differ between the runs of these tasks, but never within one."""
         is_wanted, found = np.isin(self.task, self.task_numbers(tasks)), []
         for name, labels in self.all_labels.items():
-            ones, zeros = (np.unique(self.run[is_wanted & (labels == y)]) for y in (1, 0))
-            if ones.size and zeros.size and not np.intersect1d(ones, zeros).size:
+            is_known = is_wanted & ~np.isnan(labels)
+            values = labels[is_known]
+            if (values != values[:1]).any() and not is_paired(values, self.run[is_known]).any():
                 found.append(name)
         return found
+
+    def comparable(self, name: str, values: Float[np.ndarray, " n"]) -> np.ndarray:
+        """Known values of a property, as `Cases` takes them."""
+        return values if name in self.quantities else np.asarray(values == 1)
 
     def final_label(self, name: str) -> Float[np.ndarray, " step"]:
         """For each step, the label of its run's last step."""
@@ -116,7 +134,8 @@ class Timeline:
         source = self.first_step[donor] + self.t * self.lengths[donor] // self.lengths[self.run]
         return {name: labels[source] for name, labels in self.labels.items()}
 
-    def _part_of(self, steps: Int[np.ndarray, " step"]) -> Part:
+    def part_of(self, steps: Int[np.ndarray, " step"]) -> Part:
+        steps = steps[self.n_rows[steps] > 0]
         return Part(np.unique(self.run[steps]), steps, np.repeat(steps, self.n_rows[steps]))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -139,11 +158,6 @@ def earlier_mean(
     return np.asarray(((before - before[first]).T / (np.arange(len(runs)) - first).clip(1)).T)
 
 
-def _numbered(*keys: ArrayLike) -> Int[np.ndarray, " item"]:
+def numbered(*keys: ArrayLike) -> Int[np.ndarray, " item"]:
+    """A number from 0 for each distinct combination of the keys, in their order."""
     return np.unique(np.column_stack(keys), axis=0, return_inverse=True)[1]
-
-
-def rows_by_step(store: ActivationStore, run: Trajectory) -> Int[np.ndarray, " step"]:
-    """A run that the recorder skipped has none."""
-    steps = store.steps(run.id) if run.id in store else np.empty(0, np.int64)
-    return np.bincount(steps, minlength=run.n_steps)

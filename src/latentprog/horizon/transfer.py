@@ -10,6 +10,7 @@ import pandas as pd
 from latentprog._provenance import is_same_model
 from latentprog._results import Result, Summary, column_texts
 from latentprog.horizon.features import activations
+from latentprog.horizon.row_choice import ChosenRows
 from latentprog.horizon.splits import check_split, variance_factor
 from latentprog.horizon.timeline import Timeline
 from latentprog.metrics.bootstrap import UNDERPOWERED_TASKS, TaskBootstrap, tasks_by_class
@@ -83,7 +84,12 @@ def transfer(
         probe, options = source._unfitted_probe(), {"seed": settings.seed, **sweep_options}
         if probe is None and "probe" not in options:
             options = {"l2": settings.l2, "solver": settings.solver} | options
-        options = {"layers": layer, "probe": probe} | options
+        options = {
+            "layers": layer,
+            "probe": probe,
+            "rows": settings.rows,
+            "kinds": settings.kinds or None,
+        } | options
         sweep = make_sweep(
             0, properties=names, timing=settings.timing, matched=False, baselines=False, **options
         )
@@ -96,8 +102,16 @@ def transfer(
         store.check_matches(dataset)
         check_split(own.split, dataset.by_task())
     _check_comparable(own, store, names, layer)
-    timeline = Timeline(store, dataset, names, settings.timing)
-    return Transfer(pd.DataFrame([_compare(source, own, store, timeline, n, layer) for n in names]))
+    rows = ChosenRows(store, settings.rows, settings.kinds)
+    rows.check_kinds([run.id for run in dataset])
+    read = [(s.rows, s.kinds, s.attends) for s in (settings, own.settings)]
+    if read[0] != read[1]:
+        raise ValueError(
+            "The two probes must score the same rows, but their sweeps differ in rows=, in kinds=, "
+            "in whether the store is pooled, or in whether the probe attends."
+        )
+    timeline = Timeline(rows, dataset, names, settings.timing, attends=settings.attends)
+    return Transfer(pd.DataFrame([_compare(source, own, rows, timeline, n, layer) for n in names]))
 
 
 def _check_comparable(
@@ -109,6 +123,10 @@ def _check_comparable(
         raise ValueError(
             f"The probes read model {ours.model!r} ({ours.width} wide), but {store.path} holds "
             f"rows of a different model, {store.model!r} ({store.width} wide)."
+        )
+    if ours.site != store.site:
+        raise ValueError(
+            f"The probes read the site {ours.site!r}, but {store.path} has {store.site!r}."
         )
     source.settings.check_layer(layer)
     for name in names:
@@ -125,7 +143,7 @@ def _layer(result: "HorizonResult", name: str, asked: int | None) -> int:
 def _compare(
     source: "HorizonResult",
     own: "HorizonResult",
-    store: ActivationStore,
+    chosen: ChosenRows,
     timeline: Timeline,
     name: str,
     layer: int | None,
@@ -151,11 +169,10 @@ def _compare(
         known = np.flatnonzero(~np.isnan(labels))
         tasks = bootstrap.places(timeline.task[part.step_of_row[known]])
         for place, (read, fit) in enumerate(probes):
-            inputs = activations(store.rows, store.width, timeline, read)(part)
+            inputs = activations(chosen.read, chosen.store.width, timeline, read)(part)
             rows = inputs.rows(choose_device(None), memory_gb=0)
-            cases = Cases(
-                labels[known] == 1, fit.logits(rows)[0, known], np.ones(len(known)), tasks
-            )
+            truth = timeline.comparable(name, labels[known])
+            cases = Cases(truth, fit.logits(rows)[0, known], np.ones(len(known)), tasks)
             samples[number, place] = resampled_auc(cases, bootstrap.draws)
         holding += tasks_by_class(cases)
     moved, native = (bootstrap.estimate(mean, holding.min()) for mean in weighted_mean(samples))

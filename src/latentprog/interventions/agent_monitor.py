@@ -4,14 +4,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from latentprog._files import PathLike
+from latentprog._sites import Site
 from latentprog.agents.local_model import LocalModel
 from latentprog.interventions.directions import stream_of
-from latentprog.interventions.scoring import Probes, ProbeStack, Scores
+from latentprog.interventions.scoring import Probes, ProbeStack, Products
+from latentprog.recording.kinds import token_kinds
 from latentprog.recording.models import Hidden
+from latentprog.recording.tokenizing import Codec
 from latentprog.trajectories import Trajectory, TrajectoryDataset
 
 if TYPE_CHECKING:
@@ -22,18 +26,21 @@ LOG_KEY = "probabilities"
 STOPPED = "StoppedByMonitor"
 
 Log = Mapping[str, Sequence[float | None]]
-"""For each probe, its mean probability at each step so far. None for a reply of one token."""
+"""For each probe, its probability at each step so far. None for a reply without a token to read."""
 
 
 class AgentMonitor:
     """Runs a `LocalModel` as an agent, and logs its probes in `run.metadata["probabilities"]`.
 
-    A step's probability is the mean over the tokens of its reply, less the last. See `Monitor`.
+    A step's probability is formed as in the probe's sweep: from the tokens of its `kinds`, by their
+    mean probability, by its `rows`, or by attention. A reply's last token has no state, and is
+    left out. See `Monitor`.
 
     Args:
         model: The agent's model.
-        probes: `LinearProbe`s of that model, or a dict that names them.
+        probes: Probes of that model, or a dict that names them.
         layer: The layer of probes that do not know theirs.
+        site: Likewise their site, which is otherwise the residual stream.
         stop: Gets a run's log after each step, and returns True to end the run, whose exit status
             is then "StoppedByMonitor". `early_stopping(...).rule(...)` gives one.
     """
@@ -44,12 +51,13 @@ class AgentMonitor:
         probes: Probes,
         *,
         layer: int | None = None,
+        site: Site | None = None,
         stop: Callable[[Log], bool] | None = None,
     ) -> None:
         if not isinstance(model, LocalModel):
             raise TypeError(f"Only a LocalModel can be monitored, not a {type(model).__name__}.")
         self._model, self._stream, self._stop = model, stream_of(model), stop
-        self._probes = ProbeStack(self._stream, probes, layer)
+        self._probes = ProbeStack(self._stream, probes, layer, site)
         self.names = self._probes.names
 
     def generate_runs(
@@ -66,26 +74,30 @@ class AgentMonitor:
         if options.get("cluster"):
             raise TypeError("A monitor's hooks live in this process. Use shard=, not cluster=.")
         replies: dict[str, list[Tensor]] = defaultdict(list)
-        model = self._model
+        earlier_steps: dict[str, list[Products]] = defaultdict(list)
+        model, codec = self._model, Codec(self._model.tokenizer)
 
         def select(hidden: Hidden) -> Hidden | None:
             return hidden if any(model.written) else None
 
-        def keep(scores: Scores) -> None:
+        def keep(scores: Products) -> None:
             for run_id, written, own in zip(model.writing, model.written, scores, strict=True):
                 if written:
                     replies[run_id].append(own)
 
         def log_step(run: Trajectory) -> str | None:
             log = run.metadata.setdefault(LOG_KEY, {name: [] for name in self.names})
-            reply = replies.pop(run.id, None)
-            means = torch.cat(reply).sigmoid().mean(0).tolist() if reply else [None] * len(log)
-            for name, mean in zip(self.names, means, strict=True):
-                log[name].append(mean)
+            reply = torch.cat(replies.pop(run.id, [torch.empty(0)]))
+            assert run.tokens
+            message = next(m for m in reversed(run.messages) if m.role == "assistant")
+            kinds = token_kinds(message, codec.decode(np.array(run.tokens.steps[-1].generated)))
+            found = self._probes.of_step(reply[None], kinds[: len(reply)], earlier_steps[run.id])
+            for name, probability in zip(self.names, found, strict=True):
+                log[name].append(probability)
             status = on_step(run) if on_step else None
             return status or (STOPPED if self._stop and self._stop(log) else None)
 
-        with self._stream.hooks(self._probes.hooks(select, keep)):
+        with self._probes.reading(select, keep):
             runs = generate_runs(model, tasks, out, on_step=log_step, **options)
         for run in runs:
             if run.n_steps and set(run.metadata.get(LOG_KEY, ())) != set(self.names):

@@ -13,12 +13,14 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from latentprog._provenance import is_same_model
+from latentprog._sites import Site, check_site
 from latentprog.metrics.inputs import Values, as_numpy
-from latentprog.probes import ContrastivePCA, ContrastiveProbe, LinearProbe
+from latentprog.probes import ContrastivePCA, ContrastiveProbe
+from latentprog.probes.probe import Probe
 from latentprog.recording.models import Model, ResidualStream, Writer
 
 AnyModel = Model | ResidualStream
-Subspace = LinearProbe | ContrastivePCA | ContrastiveProbe | Values
+Subspace = Probe | ContrastivePCA | ContrastiveProbe | Values
 Layers = int | Iterable[int] | None
 # Float32 directions that repeat one another differ by about a tenth of this.
 RANK_TOLERANCE = 1e-6
@@ -68,27 +70,46 @@ def check_model(
     )
 
 
-def layers_for(stream: ResidualStream, source: object, layer: Layers) -> tuple[int, ...]:
+def site_for(asked: Site | None, *sources: object) -> Site:
+    """The site that was asked for, or that of some probes or captured states, which must agree."""
+    if asked is not None:
+        check_site(asked)
+    for source in sources:
+        own = (
+            source._read_from().site if isinstance(source, Probe) else getattr(source, "site", None)
+        )
+        if None not in (asked, own) and asked != own:
+            raise ValueError(
+                f"This {type(source).__name__} belongs to the site {own!r}, and not to {asked!r}. "
+                "To use its numbers there all the same, pass them as an array."
+            )
+        asked = asked or own
+    return asked or "residual"
+
+
+def layers_for(
+    stream: ResidualStream, source: object, layer: Layers, site: Site
+) -> tuple[int, ...]:
     """The layers that were asked for, or else the probe's own."""
-    own = source._read_from().layer if isinstance(source, LinearProbe) else None
+    own = source._read_from().layer if isinstance(source, Probe) else None
     asked: Any = own if layer is None else layer
     if asked is None:
         raise ValueError(
             f"This {type(source).__name__} does not say which layer it belongs to. Pass layer=."
         )
-    return stream.checked_layers(asked)
+    return stream.checked_layers(asked, site)
 
 
-def layer_for(stream: ResidualStream, probe: LinearProbe, layer: int | None) -> int:
+def layer_for(stream: ResidualStream, probe: Probe, layer: int | None, site: Site) -> int:
     """As `layers_for`, where there can be only one."""
-    return layers_for(stream, probe, None if layer is None else [layer])[0]
+    return layers_for(stream, probe, None if layer is None else [layer], site)[0]
 
 
 def vectors_of(stream: ResidualStream, source: Any, what: str) -> Float[np.ndarray, "*row d"]:
     """A probe's weights, an estimator's components or an array, checked against the model."""
     if isinstance(source, BaseEstimator):
         check_is_fitted(source)
-    if isinstance(source, LinearProbe):
+    if isinstance(source, Probe):
         check_model(stream, *source._read_from()[:2], "The probe")
         what, source = "The probe", source.coef_
     try:
@@ -131,7 +152,7 @@ def standard_step(
     weights: np.ndarray = vectors[target or 0]
     if not weights.any():
         raise ValueError("The direction is 0, so there is nothing to steer along.")
-    if not isinstance(direction, LinearProbe):
+    if not isinstance(direction, Probe):
         return weights
     # Along w / ‖w‖, the rows' standard deviation is that of the logit over ‖w‖.
     return np.asarray(weights * direction.score_std_[target or 0] / (weights @ weights))

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from latentprog._arguments import check_number
+from latentprog._sites import Site
 from latentprog.interventions.directions import (
     AnyModel,
     Constant,
@@ -20,6 +21,7 @@ from latentprog.interventions.directions import (
     Subspace,
     basis_of,
     layers_for,
+    site_for,
     standard_step,
     stream_of,
     vectors_of,
@@ -45,8 +47,9 @@ class Edit:
         chooser: Chooser,
         changes: Mapping[int, Change],
         values: Iterable[np.ndarray | None],
+        site: Site,
     ) -> None:
-        self._name, self._stream, self._chooser = name, stream, chooser
+        self._name, self._stream, self._chooser, self._site = name, stream, chooser, site
         self._hooks = {
             layer: OwnHook(partial(self._apply, change)) for layer, change in changes.items()
         }
@@ -54,6 +57,7 @@ class Edit:
         for array in values:
             digest.update(b"" if array is None else array.astype(np.float32).tobytes())
         self._description = f"{name} {digest.hexdigest()} at layers {list(changes)}, {chooser}"
+        self._description += f", on the {site}" * (site != "residual")
         self._attached: ExitStack | None = None
 
     def __enter__(self) -> None:
@@ -63,7 +67,7 @@ class Edit:
             if self._hooks:
                 stack.enter_context(self._stream._edited(self._description))
                 stack.enter_context(self._chooser.following())
-                stack.enter_context(self._stream.hooks(self._hooks))
+                stack.enter_context(self._stream.hooks(self._hooks, site=self._site))
             self._attached = stack.pop_all()
 
     def __exit__(
@@ -93,6 +97,7 @@ def steer(
     strength: float,
     *,
     layer: Layers = None,
+    site: Site | None = None,
     positions: Positions = None,
     target: int | None = None,
 ) -> Edit:
@@ -104,9 +109,10 @@ def steer(
     Args:
         model: A transformers, TransformerLens or nnsight model, a `LocalModel`, or a
             `ResidualStream`.
-        probe: A `LinearProbe` of this model, or a vector [d], which is added `strength` times.
+        probe: A probe of this model, or a vector [d], which is added `strength` times.
         strength: Negative lowers the logit. 0 changes nothing, to the bit.
         layer: One or several. By default, the probe's.
+        site: Where in the layer. By default the probe's, or else the residual stream.
         positions: By default all. Columns of the token ids, as integers or a slice, where negative
             ones count from the end of each row's prompt; or "generated".
         target: Which direction, if there are several.
@@ -116,10 +122,10 @@ def steer(
     if not math.isfinite(strength):
         raise ValueError(f"strength must be finite, not {strength}.")
     step = float(strength) * standard_step(stream, probe, target)
-    shift = Constant(step)
-    layers, chooser = layers_for(stream, probe, layer), Chooser(model, stream, positions)
+    shift, site = Constant(step), site_for(site, probe)
+    layers, chooser = layers_for(stream, probe, layer, site), Chooser(model, stream, positions)
     changes = dict.fromkeys(layers if strength else (), lambda state: state + shift.like(state))
-    return Edit("steer", stream, chooser, changes, [step])
+    return Edit("steer", stream, chooser, changes, [step], site)
 
 
 def ablate(
@@ -127,6 +133,7 @@ def ablate(
     subspace: Subspace,
     *,
     layer: Layers = None,
+    site: Site | None = None,
     positions: Positions = None,
     mean: Values | None = None,
 ) -> Edit:
@@ -134,20 +141,21 @@ def ablate(
 
     Args:
         model: As for `steer`.
-        subspace: A `LinearProbe` (the span of its targets), a `ContrastivePCA`, a
+        subspace: A probe (the span of its targets), a `ContrastivePCA`, a
             `ContrastiveProbe`, or directions [d] or [rank, d], which need not be orthonormal.
         layer: One or several. By default, the probe's.
+        site: As for `steer`.
         positions: As for `steer`.
         mean: A state [d] whose coordinates in the subspace stand in for 0. The mean of typical
             states removes the information without moving the stream somewhere unusual.
     """
     stream = stream_of(model)
-    basis = basis_of(stream, subspace)
+    basis, site = basis_of(stream, subspace), site_for(site, subspace)
     centre = np.zeros(basis.shape[1]) if mean is None else vectors_of(stream, mean, "mean")
     if centre.ndim != 1:
         raise ValueError(f"mean must have shape [d], not {centre.shape}.")
-    layers = dict.fromkeys(layers_for(stream, subspace, layer), centre)
-    return _replacing("ablate", stream, Chooser(model, stream, positions), layers, basis)
+    layers = dict.fromkeys(layers_for(stream, subspace, layer, site), centre)
+    return _replacing("ablate", stream, Chooser(model, stream, positions), layers, basis, site)
 
 
 def patch(
@@ -155,6 +163,7 @@ def patch(
     donor: Values | Mapping[int, Values],
     *,
     layer: Layers = None,
+    site: Site | None = None,
     positions: Positions = None,
     subspace: Subspace | None = None,
 ) -> Edit:
@@ -165,18 +174,23 @@ def patch(
         donor: One state [d] for all `positions`, or one for each, as [position, d] or
             [batch, position, d]; or such states by layer, as `recorder.capture` gives them.
         layer: By default, every layer of a donor that has layers, or else that of the subspace.
+        site: By default, that of the donor or the subspace, or else the residual stream.
         positions: The recipient's, as for `steer`. By default, n states go to each row's first n
             tokens that are no padding.
         subspace: Copy only the coordinates in this subspace. It takes the forms that `ablate` does.
     """
-    stream = stream_of(model)
+    stream, site = stream_of(model), site_for(site, donor, subspace)
     if isinstance(donor, Mapping):
-        layers = stream.checked_layers(donor) if layer is None else layers_for(stream, None, layer)
+        layers = (
+            stream.checked_layers(donor, site)
+            if layer is None
+            else layers_for(stream, None, layer, site)
+        )
         if not set(layers) <= set(donor):
             raise ValueError(f"The donor has layers {list(donor)}, but not all of {list(layers)}.")
         states = {n: vectors_of(stream, donor[n], "The donor") for n in layers}
     else:
-        layers = layers_for(stream, donor if subspace is None else subspace, layer)
+        layers = layers_for(stream, donor if subspace is None else subspace, layer, site)
         states = dict.fromkeys(layers, vectors_of(stream, donor, "The donor"))
     first = states[layers[0]]
     if positions is None and first.ndim > 1:
@@ -191,7 +205,7 @@ def patch(
                 "are listed positions: [position, d] or [batch, position, d]."
             )
     basis = None if subspace is None else basis_of(stream, subspace)
-    return _replacing("patch", stream, chooser, states, basis)
+    return _replacing("patch", stream, chooser, states, basis, site)
 
 
 def inside(
@@ -208,6 +222,7 @@ def _replacing(
     chooser: Chooser,
     donors: Mapping[int, np.ndarray],
     basis: Float[np.ndarray, "rank d"] | None,
+    site: Site,
 ) -> Edit:
     span = None if basis is None else Constant(basis)
 
@@ -225,4 +240,4 @@ def _replacing(
         return state + inside(new - state, span.like(state))
 
     changes = {layer: partial(replace, Constant(donor)) for layer, donor in donors.items()}
-    return Edit(name, stream, chooser, changes, [*donors.values(), basis])
+    return Edit(name, stream, chooser, changes, [*donors.values(), basis], site)

@@ -1,6 +1,6 @@
 """Scoring probes on each token while a model generates."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, Self
@@ -12,10 +12,11 @@ from scipy.special import expit
 from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList
 
+from latentprog._sites import Site
 from latentprog.interventions.directions import AnyModel, stream_of
 from latentprog.interventions.generation import Generation, Generations
 from latentprog.interventions.positions import padding_mask, tokens_of
-from latentprog.interventions.scoring import Probes, ProbeStack, Scores
+from latentprog.interventions.scoring import Probes, ProbeStack, Products
 from latentprog.metrics.cases import ratio
 from latentprog.recording.models import Hidden, OwnHook, Writer
 
@@ -34,13 +35,13 @@ class Reading:
 
     def __init__(
         self,
-        names: Sequence[str],
+        probes: ProbeStack,
         ids: Int[Tensor, "batch token"] | None,
-        scores: Scores,
+        products: Products,
         has_score: Bool[Tensor, "batch token"] | None,
     ) -> None:
-        self.names = tuple(names)
-        self._ids, self._scores, self._has_score = ids, scores, has_score
+        self.names, self._is_real = probes.names, probes.is_real
+        self._ids, self._scores, self._has_score = ids, products[..., : len(self.names)], has_score
 
     @cached_property
     def ids(self) -> Int[np.ndarray, "batch token"] | None:
@@ -57,8 +58,8 @@ class Reading:
 
     @property
     def probabilities(self) -> Float[np.ndarray, "batch token probe"]:
-        """The sigmoid of `scores`."""
-        return np.asarray(expit(self.scores))
+        """The sigmoid of `scores`. For a `RidgeProbe`, both hold its predicted value."""
+        return np.where(self._is_real, self.scores, expit(self.scores))
 
     @property
     def mean_probabilities(self) -> Float[np.ndarray, "batch probe"]:
@@ -78,10 +79,14 @@ class Monitor:
     model computes it when it reads the token back to choose the next one. So every generated
     token has a score except the last of its row, and end and padding tokens.
 
+    An `AttentionProbe`'s score at a token is that of the step so far, so its last is the step's.
+    If its window is longer, the monitor's earlier `steps` count as the same runs' earlier ones.
+
     Args:
         model: A transformers, TransformerLens or nnsight model, or a `ResidualStream`.
-        probes: `LinearProbe`s of this model, or a dict that names them.
+        probes: Probes of this model, or a dict that names them.
         layer: The layer of probes that do not know theirs.
+        site: Likewise their site, which is otherwise the residual stream.
         callback: Called for each generated token once it has its score. Only this makes the
             monitor wait for the device at every token.
 
@@ -97,21 +102,24 @@ class Monitor:
         probes: Probes,
         *,
         layer: int | None = None,
+        site: Site | None = None,
         callback: TokenCallback | None = None,
     ) -> None:
         if isinstance(model, Writer):
             raise TypeError("To monitor an agent, use latentprog.interventions.AgentMonitor.")
         self._stream = stream_of(model)
-        self._probes = ProbeStack(self._stream, probes, layer)
+        self._probes = ProbeStack(self._stream, probes, layer, site)
         self._generations = Generations(model, self._stream, "Monitor")
         self._callback = callback
         self.names = self._probes.names
         self.steps: list[Reading] = []
         self._attached: ExitStack | None = None
         self._pass: tuple[Tensor | None, Tensor | None] = None, None
-        # In the current call: the passes since the last token, and the tokens' scores so far.
-        self._passes: list[Scores] = []
-        self._tokens: list[Scores] = []
+        # In this call: the passes since the last token, each token's own, and their running scores.
+        self._passes: list[Products] = []
+        self._tokens: list[Products] = []
+        self._so_far: list[Products] = []
+        self._earlier_steps: list[Products] = []
         self._ended: Bool[np.ndarray, " #batch"] = np.zeros(1, bool)
 
     @property
@@ -128,8 +136,8 @@ class Monitor:
         self,
         probe: int | str = 0,
         *,
-        below: float = 0.0,
-        above: float = 1.0,
+        below: float | None = None,
+        above: float | None = None,
         window: int = 16,
     ) -> StoppingCriteriaList:
         """For `generate`: end a row once a probe's recent probability passes a threshold.
@@ -140,19 +148,23 @@ class Monitor:
             above: End it if the mean is over this.
             window: The mean is over this many of the latest scores. No row ends before it has them.
         """
-        if not 0 <= below < above <= 1 or (below, above) == (0, 1) or window < 1:
-            raise ValueError(
-                "Give `below` or `above`, with 0 <= below < above <= 1, and a window of at least "
-                f"1; got {below=}, {above=}, {window=}."
-            )
         column = self._probes.column(probe)
+        low, high = (-np.inf, np.inf) if self._probes.is_real[column] else (0, 1)
+        below, above = (low if below is None else below), (high if above is None else above)
+        if not low <= below < above <= high or (below, above) == (low, high) or window < 1:
+            raise ValueError(
+                f"Give `below` or `above`, with {low} <= below < above <= {high}, and a window of "
+                f"at least 1; got {below=}, {above=}, {window=}."
+            )
 
         def should_stop(ids: Tensor) -> Bool[Tensor, " batch"]:
             if self._generations.current is None:
                 raise RuntimeError("Use these criteria inside their monitor's `with` block.")
             if len(self._tokens) < window:
                 return ids.new_zeros(len(ids), dtype=torch.bool)
-            mean = torch.cat(self._tokens[-window:], 1)[..., column].sigmoid().mean(1)
+            mean = self._probes.probabilities(torch.cat(self._so_far[-window:], 1))[
+                ..., column
+            ].mean(1)
             return ((mean < below) | (mean > above)).to(ids.device)
 
         return StoppingCriteriaList([_Criterion(should_stop)])
@@ -163,7 +175,7 @@ class Monitor:
         with ExitStack() as stack:
             stack.enter_context(self._generations.followed(self._start, self._finish))
             stack.enter_context(self._stream.inputs(OwnHook(self._before_pass)))
-            stack.enter_context(self._stream.hooks(self._probes.hooks(self._select, self._keep)))
+            stack.enter_context(self._probes.reading(self._select, self._keep))
             self._attached = stack.pop_all()
         return self
 
@@ -186,14 +198,30 @@ class Monitor:
         # With a cache or without, a pass ends with the newest token.
         return hidden[:, -1:] if generation.n_tokens else None
 
-    def _keep(self, scores: Scores) -> None:
+    def _keep(self, products: Products) -> None:
         if self._generations.current:
-            self._passes.append(scores)
+            self._passes.append(products)
         else:
-            self.steps.append(Reading(self.names, self._pass[0], scores, self._pass[1]))
+            self._add_step(self._pass[0], products, self._pass[1])
+
+    def _add_step(self, ids: Tensor | None, products: Products, has_score: Tensor | None) -> None:
+        probes, is_counted = self._probes, None if has_score is None else has_score[..., None]
+        scores = probes.running(products, self._window(len(products)), is_counted)
+        self.steps.append(Reading(probes, ids, scores, has_score))
+        if probes.reach:
+            self._earlier_steps.append(probes.running(products, (), is_counted)[:, -1:])
+
+    def _window(self, batch: int) -> list[Products]:
+        earlier = self._probes.in_window(self._earlier_steps)
+        if earlier and len(earlier[0]) != batch:
+            raise ValueError(
+                f"A probe reads earlier steps too, but this step has {batch} rows and the last had "
+                f"{len(earlier[0])}. Make a monitor for each batch of runs."
+            )
+        return earlier
 
     def _start(self, generation: Generation) -> None:
-        self._passes, self._tokens, self._ended = [], [], np.zeros(1, bool)
+        self._passes, self._tokens, self._so_far, self._ended = [], [], [], np.zeros(1, bool)
         generation.on_token = lambda: self._on_token(generation)
 
     def _on_token(self, generation: Generation) -> None:
@@ -205,12 +233,15 @@ class Monitor:
                 "which score is that token's. Generate without logits processors that run the "
                 "model."
             )
-        self._tokens.append(self._passes.pop())
+        self._tokens.append(token := self._passes.pop())
+        self._so_far.append(
+            self._probes.running(token, self._so_far[-1:] or self._window(len(token)))
+        )
         if self._callback:
             latest = generation.ids[:, -2:].cpu().numpy().copy()
             ids = latest[:, 0]
             self._ended = self._ended | np.isin(ids, generation.end_ids)
-            probabilities = self._tokens[-1][:, 0].sigmoid().cpu().numpy()
+            probabilities = self._probes.probabilities(self._so_far[-1])[:, 0].cpu().numpy()
             probabilities[self._ended | np.isin(latest, generation.pad_ids).all(1)] = np.nan
             self._callback(ids, probabilities)
 
@@ -218,14 +249,15 @@ class Monitor:
         if not generation.n_tokens:
             return
         ids = generation.ids.cpu().clone()
-        scores = torch.full((*ids.shape, len(self.names)), torch.nan)
+        products = torch.zeros(*ids.shape, self._probes.n_columns)
         if self._tokens:
-            scores[:, : len(self._tokens)] = torch.cat(self._tokens, 1).cpu()
+            products[:, : len(self._tokens)] = torch.cat(self._tokens, 1).cpu()
         ended = np.isin(ids, generation.end_ids).cumsum(1) > 0
         # A model may write the padding token itself, so only a row's tail of them is padding.
         padding = np.isin(ids.flip(1), generation.pad_ids).cumprod(1)[:, ::-1] > 0
-        self.steps.append(Reading(self.names, ids, scores, torch.from_numpy(~(ended | padding))))
-        self._tokens = []
+        is_read = np.arange(ids.shape[1]) < len(self._tokens)
+        self._add_step(ids, products, torch.from_numpy(is_read & ~(ended | padding)))
+        self._tokens, self._so_far = [], []
 
     def _latest(self) -> Reading:
         if not self.steps:

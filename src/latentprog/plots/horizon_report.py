@@ -41,12 +41,12 @@ def write_report(result: "HorizonResult", path: PathLike) -> Path:
         "The current program": _present(result),
         "Future programs": _future(result),
         "Baselines": _baselines(result),
-        "Runs": [_viewer(result)],
+        "Runs": _viewer(result),
         "Settings": _settings(result),
     }
     sections = {heading: blocks for heading, blocks in sections.items() if blocks}
     title = "Latent programming horizons" + (f": {model}" if (model := result.source.model) else "")
-    return write_page(path, title, sections, widget="viewer")
+    return write_page(path, title, sections, widget="viewer" if "Runs" in sections else None)
 
 
 def _present(result: "HorizonResult") -> list[Markup]:
@@ -178,10 +178,20 @@ def _legend(result: "HorizonResult") -> Markup:
     return definitions("What each baseline is", result.baselines)
 
 
-def _viewer(result: "HorizonResult") -> Markup:
-    names = result.settings.properties
+def _viewer(result: "HorizonResult") -> list[Markup]:
+    settings = result.settings
+    if not (names := tuple(n for n in settings.properties if n not in result.source.quantities)):
+        return []
     runs = [_viewed_run(run, names) for run in result.examples]
-    return render("viewer.html", properties=names, runs=runs, timing=result.settings.timing)
+    return [
+        render(
+            "viewer.html",
+            properties=names,
+            runs=runs,
+            timing=settings.timing,
+            attends=settings.attends,
+        )
+    ]
 
 
 def _viewed_run(run: "ExampleRun", names: tuple[str, ...]) -> dict[str, Any]:
@@ -190,6 +200,7 @@ def _viewed_run(run: "ExampleRun", names: tuple[str, ...]) -> dict[str, Any]:
         vars(step)
         | {
             "probabilities": [step.probabilities.get(name) for name in names],
+            "attention": [step.attention.get(name) for name in names],
             "labels": [step.labels.get(name) for name in names],
         }
         for step in run.steps

@@ -1,4 +1,4 @@
-"""What a sweep fits: one of our linear probes, or any scikit-learn classifier."""
+"""What a sweep fits: one of our probes, or any scikit-learn classifier."""
 
 import inspect
 import warnings
@@ -16,11 +16,14 @@ from jaxtyping import Float, Int, Shaped
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
-from latentprog.probes.labels import Signs, distinct
+from latentprog.probes.attention import AttentionProbe
+from latentprog.probes.fits import Candidates, Fit
+from latentprog.probes.labels import Signs, distinct, has_both_classes
 from latentprog.probes.linear import LinearProbe
 from latentprog.probes.mean_difference import MeanDifferenceProbe
+from latentprog.probes.probe import Probe
+from latentprog.probes.ridge import RidgeProbe
 from latentprog.probes.rows import Rows
-from latentprog.probes.solver import Candidates, Fit, has_both_classes
 
 # Targets go in batches whose labels take about this many bytes, but that still fill a product.
 BATCH_BYTES = 2**28
@@ -31,16 +34,16 @@ Targets = Int[np.ndarray, " target"]
 
 
 class Learner(ABC):
-    """Fits many binary targets on shared rows.
+    """Fits many targets on shared rows.
 
     Attributes:
         probe: The unfitted estimator.
-        is_linear: Whether `Fit.numbers()` is enough to score rows with.
+        is_storable: Whether `Fit.numbers()` is enough to score rows with.
         gives_logits: Whether the scores stand for probabilities.
     """
 
     probe: Any
-    is_linear: bool
+    is_storable: bool
     gives_logits: bool
 
     @abstractmethod
@@ -62,13 +65,13 @@ class Learner(ABC):
         return str(joblib.hash(_identity(self.probe)))
 
 
-class LinearLearner(Learner):
+class OwnLearner(Learner):
     """Our own probes, which fit a batch of targets in each pass over the rows."""
 
-    probe: LinearProbe
-    is_linear = gives_logits = True
+    probe: Probe
+    is_storable = gives_logits = True
 
-    def __init__(self, probe: LinearProbe) -> None:
+    def __init__(self, probe: Probe) -> None:
         self.probe = probe
         probe._penalties()  # refuses bad settings
 
@@ -82,7 +85,7 @@ class LinearLearner(Learner):
         return self.probe._candidates(rows, signs, weights, l2)
 
     def batches(self, signs: Signs, n_rows: int) -> list[Targets]:
-        return even_batches(len(signs), n_rows)
+        return even_batches(len(signs), n_rows * signs.itemsize)
 
 
 @dataclass
@@ -107,13 +110,17 @@ class EstimatorFit(Fit):
 class EstimatorLearner(Learner):
     """A classifier with scikit-learn's methods, cloned for each target and given whole arrays."""
 
-    is_linear = False
+    is_storable = False
 
     def __init__(self, probe: Any, seed: int) -> None:
         if inspect.isclass(probe) or not hasattr(probe, "fit"):
             raise TypeError(
                 "probe must be an unfitted classifier, such as lp.MeanDifferenceProbe() or a "
                 f"scikit-learn pipeline, not {probe!r}."
+            )
+        if isinstance(probe, RidgeProbe):
+            raise TypeError(
+                "A sweep gives every quantity a ridge probe by itself. Leave out probe=."
             )
         self.gives_logits = hasattr(probe, "predict_proba")
         if not (self.gives_logits or hasattr(probe, "decision_function")):
@@ -165,8 +172,8 @@ class EstimatorLearner(Learner):
 
 def learner_for(probe: Any, seed: int) -> Learner:
     # A user's subclass may have its own `fit`, so it counts as any other classifier.
-    if type(probe) in (LinearProbe, MeanDifferenceProbe):
-        return LinearLearner(clone(probe))
+    if type(probe) in (LinearProbe, MeanDifferenceProbe, AttentionProbe):
+        return OwnLearner(clone(probe))
     return EstimatorLearner(probe, seed)
 
 

@@ -4,12 +4,13 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from latentprog.probes.labels import Signs
+from latentprog.probes.fits import Candidates, Fit
+from latentprog.probes.labels import Signs, has_both_classes
 from latentprog.probes.linear import LinearProbe
 from latentprog.probes.moments import measure
 from latentprog.probes.precision import full_precision
+from latentprog.probes.probe import Probe
 from latentprog.probes.rows import Rows
-from latentprog.probes.solver import Candidates, Fit, has_both_classes
 
 # As a share of all the variance along the direction, so that separable classes get finite logits.
 MIN_VARIANCE_WITHIN = 1e-4
@@ -23,20 +24,7 @@ class MeanDifferenceProbe(LinearProbe):
     does. Its arguments, methods and attributes are those of `LinearProbe`, and `l2_` is NaN.
     """
 
-    def __init__(
-        self,
-        *,
-        device: str | torch.device | None = None,
-        memory_gb: float | None = None,
-        model: str | None = None,
-        model_fingerprint: str | None = None,
-        layer: int | None = None,
-        property: str | None = None,
-        k: int | None = None,
-    ) -> None:
-        self.device, self.memory_gb = device, memory_gb
-        self.model, self.model_fingerprint = model, model_fingerprint
-        self.layer, self.property, self.k = layer, property, k
+    __init__ = Probe.__init__  # which has no penalty and no solver
 
     def _penalties(self) -> Float[np.ndarray, " path"]:
         return np.array([np.nan])
@@ -44,14 +32,14 @@ class MeanDifferenceProbe(LinearProbe):
     def _candidates(
         self,
         rows: Rows,
-        signs: Signs,
+        labels: Signs,
         weights: Float[np.ndarray, " row"] | None,
         l2: Float[np.ndarray, " target"] | None = None,
         progress: bool = False,
     ) -> Candidates:
-        fit = Fit.unfitted(len(signs), rows.width)
-        if (fittable := has_both_classes(signs, weights)).any():
-            found = _solve(rows, signs[fittable], weights)
+        fit = Fit.unfitted(len(labels), rows.width)
+        if (fittable := has_both_classes(labels, weights)).any():
+            found = _solve(rows, labels[fittable], weights)
             fit.coef[fittable], fit.intercept[fittable], fit.score_std[fittable] = found
         return Candidates([fit])
 

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int8
+from jaxtyping import Bool, Float, Int, Int8
 from torch import Tensor
 
 from latentprog._provenance import is_same_model
+from latentprog._sites import Site
 from latentprog.metrics.inputs import widest_float
 from latentprog.probes.labels import Signs
 from latentprog.probes.precision import full_precision
@@ -41,16 +42,25 @@ def choose_device(device: str | torch.device | None) -> torch.device:
 
 
 class ReadFrom(NamedTuple):
-    """The model and layer that some rows came from, as far as they are known."""
+    """Where some rows came from, as far as that is known.
+
+    Attributes:
+        rows: "step_mean" or "step_last" if each row stands for a step.
+        kinds: The kinds of token that they were chosen from, if not all.
+    """
 
     model: str | None = None
     model_fingerprint: str | None = None
     layer: int | None = None
+    site: Site | None = None
+    rows: str | None = None
+    kinds: Sequence[str] | None = None
 
     def check(self, other: "ReadFrom") -> None:
-        """Refuse rows that a probe of this model and layer does not read."""
-        layers_differ = None not in (self.layer, other.layer) and self.layer != other.layer
-        if layers_differ or not is_same_model(self[:2], other[:2]):
+        """Refuse rows that a probe of this model, layer and site does not read."""
+        places = ((self.layer, other.layer), (self.site, other.site))
+        is_elsewhere = any(None not in pair and pair[0] != pair[1] for pair in places)
+        if is_elsewhere or not is_same_model(self[:2], other[:2]):
             raise ValueError(
                 f"The probe reads {self}, but the rows are from {other}. To try it on them all "
                 "the same, pass them as an array."
@@ -61,7 +71,8 @@ class ReadFrom(NamedTuple):
         return ReadFrom(*known)
 
     def __str__(self) -> str:
-        return f"layer {self.layer} of {self.model or 'a model'} ({self.model_fingerprint})"
+        site = f", at the site {self.site!r}" if self.site else ""
+        return f"layer {self.layer} of {self.model or 'a model'} ({self.model_fingerprint}){site}"
 
 
 class Rows:
@@ -72,6 +83,7 @@ class Rows:
         shape: The shape of all the pieces together.
         device: Where the arithmetic runs.
         memory_gb: The budget for resident pieces.
+        steps: If each piece is a run, the step of each of its rows, for a probe that reads steps.
     """
 
     def __init__(
@@ -81,7 +93,9 @@ class Rows:
         *,
         device: str | torch.device | None = None,
         memory_gb: float | None = None,
+        steps: Sequence[Int[np.ndarray, " row"]] | None = None,
     ) -> None:
+        self.steps = steps
         self.count, self.width = shape
         self.device = choose_device(device)
         self.block_rows = _block_rows(self.width, self.device)
@@ -100,16 +114,22 @@ class Rows:
         *,
         device: str | torch.device | None = None,
         memory_gb: float | None = None,
+        steps: Int[np.ndarray, " row_of_a_run"] | None = None,
     ) -> Self:
-        """View an array, a memory map or a tensor as rows, without copying it."""
+        """View an array, a memory map or a tensor as rows, without copying it.
+
+        With `steps`, it holds runs of one length end to end, and their rows have these steps.
+        """
         if not isinstance(x, Tensor):
             with warnings.catch_warnings(action="ignore"):  # read-only is fine: we never write
                 x = torch.from_numpy(x if min(x.strides) >= 0 else x.copy())
         if device is None and x.device.type != "cpu":
             device = x.device
-        pieces = x.detach().split(_block_rows(x.shape[1], choose_device(device)))
+        size = _block_rows(x.shape[1], choose_device(device)) if steps is None else len(steps)
+        pieces = x.detach().split(size)
         readers = [piece.detach for piece in pieces]
         rows = cls(readers, (len(x), x.shape[1]), device=device, memory_gb=memory_gb)
+        rows.steps = None if steps is None else [steps[: len(piece)] for piece in pieces]
         if x.device == rows.device:
             rows._resident = list(pieces)
         return rows
@@ -126,11 +146,15 @@ class Rows:
     ) -> Self:
         """Stream one layer of these runs, in this order. The default is `store.run_ids`."""
         run_ids = store.run_ids if run_ids is None else run_ids
-        counts = {run_id: len(store.steps(run_id)) for run_id in run_ids}
-        readers = [partial(store.rows, run_id, layer) for run_id in run_ids if counts[run_id]]
-        shape = (sum(counts[run_id] for run_id in run_ids), store.width)
-        rows = cls(readers, shape, device=device, memory_gb=memory_gb)
-        rows.read_from = ReadFrom(store.model, store.model_fingerprint, int(layer))
+        steps = [(run_id, own) for run_id in run_ids if len(own := store.steps(run_id))]
+        readers = [partial(store.rows, run_id, layer) for run_id, _ in steps]
+        shape = (sum(len(own) for _, own in steps), store.width)
+        by_run = [own for _, own in steps]
+        rows = cls(readers, shape, device=device, memory_gb=memory_gb, steps=by_run)
+        pooled = "step_mean" if store.is_pooled else None
+        rows.read_from = ReadFrom(
+            store.model, store.model_fingerprint, int(layer), store.site, pooled
+        )
         return rows
 
     @cached_property
@@ -209,6 +233,11 @@ class Rows:
                 if filled == len(buffer) or start + filled == self.count:
                     yield slice(start, start + filled), buffer[:filled]
                     start, filled = start + filled, 0
+
+    def _piece(self, index: int) -> Tensor:
+        """One piece, out of turn."""
+        is_resident = index < len(self._resident)
+        return self._resident[index] if is_resident else self._moved(self._readers[index]())
 
     def _pieces(self) -> Iterator[Tensor]:
         """The resident pieces, then the others, read by a thread while the caller computes."""

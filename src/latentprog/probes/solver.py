@@ -1,25 +1,22 @@
-"""The one solver behind `LinearProbe` and `HorizonSweep`."""
+"""The solver of logistic regression, behind `LinearProbe` and `HorizonSweep`."""
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
-from typing import Literal, Self, get_args
+from typing import Literal, get_args
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
-from sklearn.exceptions import ConvergenceWarning
+from jaxtyping import Float
 
 from latentprog._progress import delayed_bar
-from latentprog.probes.labels import Signs, distinct
-from latentprog.probes.lbfgs import Batch, minimize
+from latentprog.probes.fits import Candidates, Fit
+from latentprog.probes.labels import Signs, distinct, has_both_classes
+from latentprog.probes.lbfgs import minimize
 from latentprog.probes.logistic import LogisticObjective
 from latentprog.probes.precision import full_precision
 from latentprog.probes.rows import Rows
 
 Solver = Literal["logistic", "ridge"]
-L2_PATH = (1.0, 0.1, 0.01, 0.001)
 TOL = 3e-6
 MAX_ITER = 1000
 MOST_ROUNDED_STEPS = 150
@@ -29,94 +26,16 @@ ALWAYS_FULL_RANK = 1024
 LOW_RANK = 128
 
 
-@dataclass
-class Fit(Batch):
-    """One probe a target. A target without both classes has NaN weights.
-
-    Attributes:
-        validation_score: The score that chose `l2`. Where it is NaN, `l2` is the path's first.
-        score_std: The standard deviation of the logit on training rows.
-    """
-
-    coef: Float[np.ndarray, "target d"]
-    intercept: Float[np.ndarray, " target"]
-    l2: Float[np.ndarray, " target"]
-    converged: Bool[np.ndarray, " target"]
-    n_iter: Int[np.ndarray, " target"]
-    validation_score: Float[np.ndarray, " target"]
-    score_std: Float[np.ndarray, " target"]
-
-    @classmethod
-    def unfitted(cls, targets: int, width: int) -> Self:
-        coef, nan = np.full((targets, width), np.nan), np.full(targets, np.nan)
-        converged, n_iter = np.ones(targets, bool), np.zeros(targets, np.int64)
-        return cls(coef, nan.copy(), nan.copy(), converged, n_iter, nan.copy(), nan.copy())
-
-    def logits(self, rows: Rows) -> Float[np.ndarray, "target row"]:
-        """Every row's scores. They are NaN for a target that has no probe."""
-        return rows.logits(self.coef, self.intercept)
-
-    def numbers(self) -> "Fit":
-        """The part of this fit that can be stored."""
-        return self
-
-
-@dataclass(frozen=True)
-class Candidates:
-    """A fit of every target for each l2. The caller gives each its `validation_score`.
-
-    Attributes:
-        score_std: Measures that of some coefficients, which is worth doing only for the chosen.
-    """
-
-    fits: list[Fit]
-    score_std: Callable[[Float[np.ndarray, "target d"]], Float[np.ndarray, " target"]] | None = None
-
-    @full_precision()
-    def best(self) -> Fit:
-        """Each target's fit with the highest score. Where that is NaN, it is the first."""
-        best, *others = self.fits
-        for fit in others:
-            is_better = fit.validation_score > best.validation_score
-            best[is_better] = fit[is_better]
-        if self.score_std:
-            is_fitted = ~np.isnan(best.intercept)
-            best.score_std[is_fitted] = self.score_std(best.coef[is_fitted])
-        if not best.converged.all():
-            warnings.warn(
-                f"{(~best.converged).sum()} of {len(best.converged)} probes did not converge, and "
-                "are flagged in the result. Raise max_iter or the penalty.",
-                ConvergenceWarning,
-                stacklevel=4,
-            )
-        return best
-
-
-def l2_path(l2: float | Sequence[float]) -> Float[np.ndarray, " path"]:
-    """The values to try, strongest first: each optimum is then a good start for the next."""
-    path = np.unique(np.asarray(l2, dtype=float))[::-1]
-    if not (path.size and np.isfinite(path).all() and (path > 0).all()):
-        raise ValueError(f"l2 must be a positive number or a sequence of them, not {l2!r}.")
-    return path
-
-
 def check_solver(solver: str) -> None:
     if solver not in get_args(Solver):
         raise ValueError(f"solver must be one of {get_args(Solver)}, not {solver!r}.")
-
-
-def has_both_classes(
-    signs: Signs, weights: Float[np.ndarray, " row"] | None = None
-) -> Bool[np.ndarray, " target"]:
-    counted = signs if weights is None else signs[:, weights > 0]
-    return np.asarray((counted.max(axis=1, initial=0) > 0) & (counted.min(axis=1, initial=0) < 0))
 
 
 @full_precision()
 def logistic_path(
     rows: Rows,
     signs: Signs,
-    path: Float[np.ndarray, " path"] | Float[np.ndarray, "path target"],
+    path: Float[np.ndarray, "path #target"],
     *,
     weights: Float[np.ndarray, " row"] | None = None,
     solver: Solver = "logistic",
@@ -128,7 +47,7 @@ def logistic_path(
     fittable = np.flatnonzero(has_both_classes(signs, weights))
     if not fittable.size:
         return Candidates([Fit.unfitted(len(signs), rows.width)])
-    path = np.broadcast_to(path.reshape(len(path), -1), (len(path), len(signs)))
+    path = np.broadcast_to(path, (len(path), len(signs)))
     # Equal targets are common: a run's outcome is the same label at every horizon.
     labelling = distinct(signs[target] for target in fittable)[1]
     first, copy_of = distinct(np.column_stack([labelling, path.T[fittable]]))

@@ -19,12 +19,12 @@ class Spectrum:
         self._complete = rank >= width
         self._vectors: Tensor
         if self._complete:
-            values, self._vectors = torch.linalg.eigh(_lower_gram(sample))
+            values, self._vectors = torch.linalg.eigh(lower_gram(sample))
         else:
             sketch = torch.randn(count, rank, generator=torch.Generator().manual_seed(0))
             basis = torch.linalg.qr(sample.T @ sketch.to(sample.device)).Q
             basis = torch.linalg.qr(sample.T @ (sample @ basis)).Q
-            values, vectors = torch.linalg.eigh(_lower_gram(sample @ basis))
+            values, vectors = torch.linalg.eigh(lower_gram(sample @ basis))
             self._vectors = basis @ vectors
             tail = (torch.linalg.vector_norm(sample).square() - values.sum()) / (width - rank)
             values = torch.cat([values, tail.expand(width)])
@@ -42,10 +42,13 @@ class Spectrum:
         return vectors if self._complete else vectors + rotated[:, rank:]
 
 
-def _lower_gram(x: Float[Tensor, "row d"]) -> Float[Tensor, "d d"]:
-    """The lower triangle of `x.T @ x`: all that `eigh` reads, for little over half the work."""
+def lower_gram(
+    x: Float[Tensor, "row d"], weights: Float[Tensor, " row"] | None = None
+) -> Float[Tensor, "d d"]:
+    """The lower triangle of xᵀ·diag(weights)·x: all that a solver reads, for half the work."""
     gram = x.new_zeros(x.shape[1], x.shape[1])
     for start in range(0, x.shape[1], GRAM_PANEL):
         panel = slice(start, start + GRAM_PANEL)
-        gram[start:, panel] = x[:, start:].T @ x[:, panel]
+        right = x[:, panel] if weights is None else x[:, panel] * weights[:, None]
+        gram[start:, panel] = x[:, start:].T @ right
     return gram

@@ -113,6 +113,11 @@ class ActivationStore:
         return bool((self.settings.options or {}).get("pool"))
 
     @property
+    def has_logprobs(self) -> bool:
+        """Whether it was recorded with `logprobs=True`."""
+        return bool((self.settings.options or {}).get("logprobs"))
+
+    @property
     def width(self) -> int:
         """The width of a row, or 0 before the first run."""
         return self.settings.width or 0

@@ -12,6 +12,8 @@ def held_out_steps(result: HorizonResult, name: str) -> pd.DataFrame:
     """A property's validation and test steps, in order, for the runs whose outcome is known."""
     check_type("result", result, HorizonResult, "the HorizonResult of a sweep")
     result.horizon(name)  # refuses a property that the sweep lacks
+    if name in result.source.quantities:
+        raise ValueError(f"{name!r} is a quantity, so it does not say which runs are solved.")
     steps = result.step_scores
     steps = steps[steps["property"] == name].dropna(subset=["probability", "outcome"])
     if not (steps["part"] == "test").any():

@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from latentprog._files import PathLike, as_path
 from latentprog._results import Summary, column_texts
+from latentprog._sites import Site
 from latentprog.agents.local_model import LocalModel
 from latentprog.cluster.jobs import map_jobs
 from latentprog.horizon import HorizonResult
@@ -20,6 +21,7 @@ from latentprog.interventions.directions import (
     Constant,
     layer_for,
     random_basis,
+    site_for,
     standard_step,
     stream_of,
 )
@@ -27,7 +29,7 @@ from latentprog.interventions.edits import Edit
 from latentprog.interventions.experiments.experiment import Experiment, digest, generator_for
 from latentprog.interventions.positions import Chooser
 from latentprog.metrics import Estimate, TaskBootstrap
-from latentprog.probes.linear import LinearProbe
+from latentprog.probes.probe import Probe
 from latentprog.recording.models import Hidden, ResidualStream
 from latentprog.trajectories.properties import PROPERTIES
 
@@ -101,11 +103,12 @@ class _Step(NamedTuple):
 
     layer: int
     vector: Float[np.ndarray, " d"]
+    site: Site
 
 
 def steering_experiment(
     model: LocalModel,
-    probes: HorizonResult | LinearProbe,
+    probes: HorizonResult | Probe,
     tasks: Iterable["Task"],
     out: PathLike,
     *,
@@ -195,15 +198,16 @@ def steering_experiment(
 
 def _steps(
     stream: ResidualStream,
-    probes: HorizonResult | LinearProbe,
+    probes: HorizonResult | Probe,
     name: str,
     layer: int | None,
     tasks: Sequence[str],
 ) -> dict[str, _Step]:
     """The step of a probe that never saw the task, for each task that has such a probe."""
 
-    def step_of(probe: LinearProbe) -> _Step:
-        return _Step(layer_for(stream, probe, layer), standard_step(stream, probe))
+    def step_of(probe: Probe) -> _Step:
+        site = site_for(None, probe)
+        return _Step(layer_for(stream, probe, layer, site), standard_step(stream, probe), site)
 
     if not isinstance(probes, HorizonResult):
         return dict.fromkeys(tasks, step_of(probes))
@@ -226,7 +230,7 @@ def _steered(
 
     @cache
     def shift(run_id: str, layer: int) -> Constant:
-        own, vector = steps[run_id.rpartition("/")[0]]
+        own, vector, _ = steps[run_id.rpartition("/")[0]]
         if direction == "random":
             unit = random_basis(generator_for(seed, run_id), 1, len(vector))[0]
             vector = np.linalg.norm(vector) * unit
@@ -239,9 +243,14 @@ def _steered(
             state + torch.stack([shift(run, layer).like(state) for run in model.writing])[:, None]
         )
 
-    stream = stream_of(model)
+    stream, site = stream_of(model), next(iter(steps.values())).site
     changes = {step.layer: partial(change, step.layer) for step in steps.values()}
     # The experiment's own settings cover the directions.
     return Edit(
-        f"steer {direction} {strength:+}", stream, Chooser(model, stream, "generated"), changes, []
+        f"steer {direction} {strength:+}",
+        stream,
+        Chooser(model, stream, "generated"),
+        changes,
+        [],
+        site,
     )

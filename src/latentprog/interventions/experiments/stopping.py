@@ -112,6 +112,11 @@ def early_stopping(
             f"{source.n_runs:,} were truncated or left out: the rows cover {source.n_steps_seen:,} "
             f"of {source.n_steps:,} steps. Record the runs whole, or sweep only those that are."
         )
+    if result.settings.kinds and source.n_steps_seen != source.n_steps:
+        raise ValueError(
+            f"Savings must be counted on whole runs, but only {source.n_steps_seen:,} of "
+            f"{source.n_steps:,} steps have rows of these kinds. Sweep without kinds=."
+        )
     budgets = sorted(set(map(float, budgets)))
     rules, frames = [], []
     for fold in steps.loc[steps["part"] == "test", "fold"].unique().tolist():
@@ -145,7 +150,7 @@ class _Replay:
         self._probabilities = np.full((run.max() + 1, t.max() + 1), np.nan)
         self._probabilities[run, t] = steps["probability"]
         rows = np.zeros_like(self._probabilities)
-        rows[run, t] = steps["rows"]
+        rows[run, t] = steps.get("tokens", steps["rows"])  # A result of release 0.2 has only rows.
         self._rows_after = rows.sum(1, keepdims=True) - rows.cumsum(1)
         first = steps.drop_duplicates("run").set_index("task")
         self.runs = pd.DataFrame({"solved": first["outcome"] == 1}).assign(rows=rows.sum(1))

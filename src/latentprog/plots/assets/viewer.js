@@ -7,7 +7,7 @@ const transcript = byId("transcript");
 const LONGEST_OPEN_OUTPUT = 600; // characters
 const isLabelledBefore = byId("viewer").dataset.timing === "next_step";
 const MOST_STEP_NUMBERS = 25;
-const [ORANGE, BLUE] = ["240 176 64", "96 174 226"];
+const [ORANGE, BLUE, PURPLE] = ["240 176 64", "96 174 226", "190 140 220"];
 
 // The step's article and timeline button, and the span of each of its rows.
 let views = [];
@@ -32,7 +32,7 @@ function folded(title, text) {
 }
 
 function stepView(step, index, numberEvery) {
-  const rows = step.probabilities.find((values) => values)?.length ?? 0;
+  const rows = [...step.attention, ...step.probabilities].find((values) => values)?.length ?? 0;
   const heading = element("h3");
   const written = element("pre", "written");
   const article = element("article", "step", heading, written);
@@ -79,10 +79,16 @@ function showProperty() {
     const { heading, after, spans, button, swatch } = views[index];
     const values = step.probabilities[property] ?? [];
     const label = step.labels[property];
+    const shares = step.attention[property];
+    const most = shares?.reduce((a, b) => Math.max(a, b), 0);
     spans.forEach((span, row) => {
-      const isRead = row < values.length;
-      span.style.backgroundColor = isRead ? shade(values[row]) : "";
-      span.title = isRead ? values[row].toFixed(3) : "";
+      const [colour, title] = shares
+        ? [`rgb(${PURPLE} / ${shares[row] / most})`, `attention ${shares[row].toFixed(3)}`]
+        : row < values.length
+          ? [shade(values[row]), values[row].toFixed(3)]
+          : ["", ""];
+      span.style.backgroundColor = colour;
+      span.title = title;
     });
     const next = (steps[index + 1]?.labels ?? final_labels)[property];
     const left = isLabelledBefore ? next : label;
@@ -122,7 +128,8 @@ function markStepsInView() {
   views.forEach(({ button }, index) => button.classList.toggle("in-view", isInView[index]));
 }
 
-byId("scale").style.background = `linear-gradient(to right, ${shade(0)}, white, ${shade(1)})`;
+const scale = "attends" in byId("scale").dataset ? `white, rgb(${PURPLE})` : `${shade(0)}, white, ${shade(1)}`;
+byId("scale").style.background = `linear-gradient(to right, ${scale})`;
 byId("run").onchange = showRun;
 byId("property").onchange = showProperty;
 transcript.onscroll = markStepsInView;
