@@ -6,7 +6,7 @@ from typing import ClassVar, Self, cast
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import softplus
 
@@ -14,7 +14,7 @@ from latentprog._arguments import as_int
 from latentprog._files import StoredFormat
 from latentprog._progress import delayed_bar
 from latentprog.metrics.inputs import Values, widest_float
-from latentprog.probes.attending import Runs, attend, over_window, row_shares
+from latentprog.probes.attending import Layout, Runs, attend, over_window, row_shares
 from latentprog.probes.fits import AttentionFit, Candidates, Fit, l2_path
 from latentprog.probes.labels import Signs, distinct, has_both_classes
 from latentprog.probes.linear import Classifier
@@ -25,6 +25,7 @@ from latentprog.probes.rows import Rows, refuse_non_finite
 
 # Until then every row counts alike. So validation can always fall back on the step's mean.
 UNIFORM_EPOCHS = 2
+TURNING_EPOCH = 4
 # A penalty would hold the query at 0 unless the mean itself tells something. Decay does not.
 QUERY_DECAY = 1.0
 # About how far one update moves a row's logit, and the intercept.
@@ -129,6 +130,8 @@ class AttentionProbe(Classifier):
             training = _Training(Runs.of(rows), labels[fittable[first]], self)
             for epoch in delayed_bar("Fitting", "epochs", progress, range(1, self.epochs + 1)):
                 training.run_epoch(epoch)
+                if epoch == TURNING_EPOCH:
+                    training.turn()
                 if epoch == self.epochs or (l2 is None and epoch > 1 and epoch.bit_count() == 1):
                     fits.insert(0, AttentionFit.unfitted(len(labels), rows.width))
                     fits[0][fittable] = training.fit(epoch)[copy_of]
@@ -176,15 +179,44 @@ class _Training:
             products = x @ (coef if is_uniform else torch.cat([query, coef])).T
             values = products[:, -len(coef) :] - coef @ self._mean
             keys = torch.zeros_like(values) if is_uniform else products[:, : len(coef)]
-            means = over_window(attend(keys, values, layout), layout, self._probe.window)
-            signs = self._signs[places].float()
-            losses = softplus(-signs * (means + self._intercept)) * signs.abs()
+            losses = self._losses(keys, values, layout, places)
             self._optimizer.zero_grad()
             (losses.mean(dim=0) @ self._weights).backward()
             self._optimizer.step()
             self._updates += 1
             for average, latest in zip(self._averages, self._parameters(), strict=True):
                 average.lerp_(latest.detach(), 4 / (self._updates + 3))
+
+    @torch.no_grad()
+    def turn(self) -> None:
+        """Negate or swap each target's query and coefficients, where that lowers its loss.
+
+        While they are small, all four ways score alike. So a fit may set out to avoid the very
+        tokens that it should attend to, and no small step leads back.
+        """
+
+        def ways(first: Tensor, second: Tensor) -> list[tuple[Tensor, Tensor]]:
+            return [(first, second), (-first, -second), (second, first), (-second, -first)]
+
+        query, coef, _ = self._averages
+        losses = coef.new_zeros(4, len(coef))
+        for batch in self._batches():
+            x, layout, places = self._runs.read(batch)
+            keys, values = ((x - self._mean) @ (torch.cat([query, coef]) * self._scale).T).chunk(
+                2, 1
+            )
+            losses += torch.stack(
+                [self._losses(*way, layout, places).sum(0) for way in ways(keys, values)]
+            )
+        turned = (best := losses.argmin(dim=0)).nonzero()[:, 0]
+        chosen = torch.stack([torch.stack(way) for way in ways(query, coef)])[
+            best[turned], :, turned
+        ]
+        query[turned], coef[turned] = chosen.unbind(dim=1)
+        self._own_query[turned], self._coef[turned] = (
+            query[turned] - self._shared_query,
+            coef[turned],
+        )
 
     def fit(self, epoch: int) -> AttentionFit:
         """The probes so far, in the rows' own units."""
@@ -200,6 +232,17 @@ class _Training:
         """On a sample of the runs."""
         x = self._runs.read(next(self._batches(most_steps=np.inf)))[0]
         return np.asarray((x @ torch.from_numpy(coef).to(x).T).std(dim=0).cpu())
+
+    def _losses(
+        self,
+        keys: Float[Tensor, "row target"],
+        values: Float[Tensor, "row target"],
+        layout: Layout,
+        places: Int[np.ndarray, " step"],
+    ) -> Float[Tensor, "step target"]:
+        means = over_window(attend(keys, values, layout), layout, self._probe.window)
+        signs = self._signs[places].float()
+        return softplus(-signs * (means + self._intercept)) * signs.abs()
 
     def _parameters(self) -> tuple[Tensor, Tensor, Tensor]:
         return self._own_query + self._shared_query, self._coef, self._intercept
