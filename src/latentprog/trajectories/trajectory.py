@@ -38,6 +38,7 @@ class Contents:
     tools: tuple[dict[str, Any], ...]
     tokens: RecordedTokens | None
     versions: tuple[ProgramVersion, ...]
+    submission: str | None = None
 
 
 class Trajectory:
@@ -50,6 +51,7 @@ class Trajectory:
         tools: The JSON schemas of the tools that the model was offered.
         tokens: The token ids that the run kept.
         versions: e0, then the version after each step that changed the work tree.
+        submission: The diff that the agent handed in.
         labels: Users' own properties: 0, 1 or NaN for each step, or one value for the run.
         quantities: Real-valued targets: a number or NaN for each step, or one for the run.
         n_steps: Needed only for a run without messages.
@@ -71,6 +73,7 @@ class Trajectory:
         tools: Sequence[dict[str, Any]] = (),
         tokens: RecordedTokens | None = None,
         versions: Sequence[ProgramVersion] = (),
+        submission: str | None = None,
         labels: Mapping[str, ArrayLike | None] | None = None,
         quantities: Mapping[str, ArrayLike | None] | None = None,
         n_steps: int | None = None,
@@ -112,7 +115,7 @@ class Trajectory:
         # How to add each property that came from a function again. It is not saved.
         self._recipes: dict[str, Callable[[Any], Any]] = {}
         self._contents: Contents | Callable[[], Contents] = Contents(
-            messages, tuple(tools), tokens, tuple(versions)
+            messages, tuple(tools), tokens, tuple(versions), submission
         )
 
     @classmethod
@@ -129,7 +132,7 @@ class Trajectory:
 
     @property
     def contents(self) -> Contents:
-        """The messages, tools, token ids and versions, read again if they were left on disk."""
+        """The messages, tools, token ids and diffs, read again if they were left on disk."""
         return self._contents if isinstance(self._contents, Contents) else self._contents()
 
     @property
@@ -151,6 +154,11 @@ class Trajectory:
     def versions(self) -> tuple[ProgramVersion, ...]:
         """e0, then the version after each step that changed the work tree."""
         return self.contents.versions
+
+    @property
+    def submission(self) -> str | None:
+        """The diff that the agent handed in. None if the run has none, or an empty one."""
+        return self.contents.submission
 
     @property
     def steps(self) -> tuple[Step, ...]:

@@ -1,12 +1,11 @@
-"""What the readers share: chat messages as OpenAI's API writes them, tool calls and diffs."""
+"""What the readers share: chat messages as OpenAI's API writes them, and tool calls."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from latentprog.trajectories.json_files import parse
 from latentprog.trajectories.messages import Message, Role, ToolCall
-from latentprog.trajectories.versions import E0_STEP, ProgramVersion
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -121,14 +120,3 @@ def small_fields(row: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in row.items()
         if isinstance(value, int | float) or (isinstance(value, str) and len(value) <= 200)
     }
-
-
-def versions_from_diffs(diffs: Iterable[str | None]) -> list[ProgramVersion]:
-    """e0 and a version at each change of the cumulative diff. None means that a step has none."""
-    versions: list[ProgramVersion] = []
-    for step, diff in enumerate(diffs):
-        if diff is not None:
-            versions = versions or [ProgramVersion(E0_STEP, "")]
-            if diff != versions[-1].patch:
-                versions.append(ProgramVersion(step, text_of(diff)))
-    return versions

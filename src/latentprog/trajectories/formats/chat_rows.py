@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from latentprog.trajectories.formats._diffs import submitted_diff
 from latentprog.trajectories.formats._parts import (
     action_calls,
     decoded,
@@ -23,6 +24,7 @@ from latentprog.trajectories.trajectory import Trajectory
 NAME = "messages"
 
 _CHAT_KEYS = ("messages", "input", "trajectory")
+_SUBMISSION_KEYS = ("submission", "model_patch", "git_patch", "generated_patch")
 _NUMBERED_ROLLOUT = re.compile(r"([\w.-]{1,99}__[\w.-]{1,99}-\d+)_\d+")
 _ROLE_FIELD = re.compile(r'\s*\[\s*\{.*?"role"', re.DOTALL)
 
@@ -42,6 +44,7 @@ def to_trajectory(data: dict[str, Any] | list[Any], *, id: str) -> Trajectory:
         task_id=_task_id(row),
         messages=_messages(decoded(_chat(data))),
         tools=decoded(row.get("tools")) or (),
+        submission=_submission(row),
         labels={"resolved": resolved} if resolved in (True, False) else {},
         exit_status=optional_text(row.get("exit_status")),
         model=optional_text(row.get("model") or row.get("model_name")),
@@ -54,6 +57,12 @@ def _task_id(row: dict[str, Any]) -> Any:
     task_id = row.get("instance_id", row.get("task_id"))
     numbered = _NUMBERED_ROLLOUT.fullmatch(str(task_id))
     return numbered[1] if numbered else task_id
+
+
+def _submission(row: dict[str, Any]) -> str | None:
+    result = row.get("test_result")
+    fields = row | result if isinstance(result, dict) else row
+    return next(filter(None, (submitted_diff(fields.get(key)) for key in _SUBMISSION_KEYS)), None)
 
 
 def _chat(data: Any) -> Any:

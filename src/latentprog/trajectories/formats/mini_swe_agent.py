@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+from latentprog.trajectories.formats._diffs import submitted_diff
 from latentprog.trajectories.formats._parts import (
     observation,
     openai_calls,
@@ -87,13 +88,16 @@ def to_trajectory(data: Mapping[str, Any], *, id: str, task_id: str | None = Non
     log = TokenLog(model)
     for entry in filter(_is_turn, entries):
         log.add(turn_of((entry.get("extra") or {}).get("response")))
+    status = optional_text(info.get("exit_status"))
     calls_tools = any(not call.inline for message in messages for call in message.tool_calls)
     return Trajectory(
         id,
         task_id=data.get("instance_id") if task_id is None else task_id,
         messages=messages,
         tools=[BASH_TOOL] if calls_tools else [],
-        exit_status=optional_text(info.get("exit_status")),
+        # After a crash, the field holds the error, which may quote a diff.
+        submission=submitted_diff(info.get("submission")) if status == "Submitted" else None,
+        exit_status=status,
         tokens=log.tokens,
         model=model,
         metadata={

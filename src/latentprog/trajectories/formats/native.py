@@ -36,6 +36,7 @@ class _Row:
     labels: dict[str, list[Literal[0, 1] | None]] = field(default_factory=dict)
     quantities: dict[str, list[float | None]] = field(default_factory=dict)
     versions: tuple[ProgramVersion, ...] = ()
+    submission: str | None = None
     tools: tuple[dict[str, Any], ...] = ()
     messages: tuple[Message, ...] = ()
     tokens: RecordedTokens | None = None
@@ -109,6 +110,7 @@ def _run_line(run: Trajectory) -> bytes:
             for name, values in given["quantities"].items()
         },
         versions=contents.versions,
+        submission=contents.submission,
         tools=contents.tools,
         messages=contents.messages,
         tokens=contents.tokens,

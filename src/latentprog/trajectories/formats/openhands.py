@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from latentprog.trajectories.formats._diffs import submitted_diff
 from latentprog.trajectories.formats._parts import (
     observation,
     openai_calls,
@@ -74,6 +75,7 @@ def to_trajectory(data: dict[str, Any] | list[Event], *, id: str) -> Trajectory:
         task_id=row.get("instance_id"),
         messages=messages,
         tools=_tools(events),
+        submission=submitted_diff((row.get("test_result") or row).get("git_patch")),
         model=optional_text(settings.get("model")),
         metadata=small_fields(row) | {"format": NAME},
     )

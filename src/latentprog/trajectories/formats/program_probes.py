@@ -5,11 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from latentprog.trajectories.formats._parts import (
-    optional_text,
-    small_fields,
-    versions_from_diffs,
-)
+from latentprog.trajectories.formats._diffs import submitted_diff, versions_from_diffs
+from latentprog.trajectories.formats._parts import optional_text, small_fields
 from latentprog.trajectories.formats.mini_swe_agent import v2_messages
 from latentprog.trajectories.json_files import without_suffixes
 from latentprog.trajectories.tokens import RecordedTokens, StepTokens
@@ -52,7 +49,7 @@ def to_trajectory(
     task_id = metadata.get("instance_id")
     if labels is not None and labels["instance_id"] != task_id:
         raise ValueError(f"it is on task {task_id}, but its labels are on {labels['instance_id']}")
-    model = data.get("model") or {}
+    model, result = data.get("model") or {}, data.get("result") or {}
     return Trajectory(
         id,
         task_id=task_id,
@@ -60,7 +57,8 @@ def to_trajectory(
         tokens=_tokens(data, model.get("tokenizer_name")),
         versions=_versions(data.get("command_history") or [], labels["edits"] if labels else []),
         labels={"resolved": metadata.get("outcome")},
-        exit_status=optional_text((data.get("result") or {}).get("exit_status")),
+        submission=submitted_diff(result.get("submission")),
+        exit_status=optional_text(result.get("exit_status")),
         model=(metadata.get("run_config") or {}).get("model_id") or model.get("served_name"),
         metadata=small_fields(
             {key: metadata.get(key) for key in ("repo", "base_commit", "run_idx")}

@@ -1,8 +1,8 @@
 """SWE-agent's `.traj` files, in the 0.x and 1.x layouts."""
 
-import re
 from typing import Any
 
+from latentprog.trajectories.formats._diffs import submitted_diff, unstripped, versions_from_diffs
 from latentprog.trajectories.formats._parts import (
     action_calls,
     decoded,
@@ -11,15 +11,12 @@ from latentprog.trajectories.formats._parts import (
     optional_text,
     reasoning_of,
     text_of,
-    versions_from_diffs,
 )
 from latentprog.trajectories.messages import Message
 from latentprog.trajectories.trajectory import Trajectory
 from latentprog.trajectories.versions import ProgramVersion
 
 NAME = "swe-agent"
-
-_CONTEXT_LINES = 3  # git's default
 
 
 def matches(data: Any) -> bool:
@@ -43,12 +40,14 @@ def to_trajectory(data: dict[str, Any], *, id: str) -> Trajectory:
             call_id = next(iter(entry.get("tool_call_ids") or ()), None)
             messages.append(observation(entry["role"], content, call_id))
     config = decoded(data.get("replay_config")) or {}
+    info = data.get("info") or {}
     return Trajectory(
         id,
         task_id=_task_id(id, config),
         messages=messages,
         versions=_versions(turns, data["trajectory"]),
-        exit_status=optional_text((data.get("info") or {}).get("exit_status")),
+        submission=submitted_diff(info.get("submission")),
+        exit_status=optional_text(info.get("exit_status")),
         model=optional_text(((config.get("agent") or {}).get("model") or {}).get("name")),
         metadata={"format": NAME},
     )
@@ -72,14 +71,5 @@ def _versions(turns: list[dict[str, Any]], steps: list[dict[str, Any]]) -> list[
             if step is None:
                 raise ValueError(f"the action {action!r:.60} is in `history` but not `trajectory`")
             diff = (step.get("state") or {}).get("diff")
-            diffs.append(diff and _unstripped(diff))
+            diffs.append(diff and unstripped(diff))
     return versions_from_diffs(diffs)
-
-
-def _unstripped(diff: str) -> str:
-    """Put back the last newline and blank context lines, which the tool strips and git needs."""
-    diff = diff.removesuffix("\n") + "\n"
-    header, *lines = diff.rpartition("\ndiff --git ")[2].rpartition("\n@@ ")[2].split("\n")
-    hunk = re.match(r"-\d+,(\d+) ", header)
-    missing = int(hunk[1]) - sum(line.startswith((" ", "-")) for line in lines) if hunk else 0
-    return diff + " \n" * min(missing, _CONTEXT_LINES)
