@@ -17,6 +17,8 @@ from latentprog.trajectories.tokens import common_prefix_length
 
 load = TrajectoryDataset.load
 
+IMAGE = {"type": "image", "source": {"type": "base64", "data": ""}}
+
 
 def write(path, *values):
     """One value as an indented document, or several as lines; gzipped if the name says so."""

@@ -69,13 +69,15 @@ def test_summary(runs):
         "runs_50_steps": 1,
         "edits": 2,
         "runs_2_edits": 1,
-        "median_edits": 0,
+        "median_edits": 2,
         "well_formedness": 2 / 4,
         "well_formedness_known": 4 / 56,
     }
     by_model = runs.summary("model")
     assert by_model["steps"].to_dict() == {"m1": 6, "m2": 50}
     assert np.isnan(by_model.loc["m2", "well_formedness"])
+    assert by_model.loc["m2", ["edits", "runs_2_edits", "median_edits"]].isna().all()
+    assert ["edits=unknown" in repr(run) for run in runs] == [False, True, True]
     assert runs.summary("seed")["runs"].tolist() == [2, 1]
     assert TrajectoryDataset([]).summary().loc["all", "runs"] == 0
     with pytest.raises(ValueError, match=r"Choose from.*seed"):

@@ -112,14 +112,19 @@ def _tokens(run: Trajectory, store: ActivationStore | None) -> int:
 
 
 def _draw_prevalence(axes: Axes, datasets: Mapping[str, TrajectoryDataset], timing: Timing) -> None:
-    names = list(dict.fromkeys(name for runs in datasets.values() for name in runs.properties))
+    binary = (n for runs in datasets.values() for n in runs.properties if n not in runs.quantities)
+    names = list(dict.fromkeys(binary))
     thickness = 0.7 / len(datasets)
     for number, runs in enumerate(datasets.values()):
-        own = list(runs.properties)
-        shares = runs.summary(timing=timing)[own].iloc[0].to_numpy(float)
-        places = [names.index(name) - 0.35 + (number + 0.5) * thickness for name in own]
-        bars = axes.barh(places, shares, thickness, color=series(number)["color"])
+        shares = runs.summary(timing=timing).iloc[0].reindex(names).dropna()
+        place = {name: row - 0.35 + (number + 0.5) * thickness for row, name in enumerate(names)}
+        color = series(number)["color"]
+        bars = axes.barh([place[name] for name in shares.index], shares, thickness, color=color)
         axes.bar_label(bars, fmt="{:.0%}", padding=2, fontsize=8)
+        # With no bar and no word, runs that hold no versions would look like 0%.
+        for name in names:
+            if name not in shares:
+                axes.text(0.01, place[name], "unknown", color=color, va="center", fontsize=8)
     heading(axes, "Label is 1")
     axes.set_yticks(range(len(names)), [literal(name, 22) for name in names])
     axes.set(xlim=(0, 1.14), xticks=[0, 0.5, 1], xlabel="share of labelled steps")

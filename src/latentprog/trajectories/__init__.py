@@ -2,6 +2,7 @@
 
 from latentprog.trajectories.dataset import TrajectoryDataset
 from latentprog.trajectories.messages import Message, Step, ToolCall
+from latentprog.trajectories.own_readers import Reader
 from latentprog.trajectories.properties import PROPERTIES, Timing
 from latentprog.trajectories.tokens import RecordedTokens, StepTokens
 from latentprog.trajectories.trajectory import Trajectory
@@ -12,6 +13,7 @@ __all__ = [
     "PROPERTIES",
     "Message",
     "ProgramVersion",
+    "Reader",
     "RecordedTokens",
     "Step",
     "StepTokens",

@@ -15,9 +15,11 @@ from latentprog.cluster.shards import Shard, check_shard, share_of
 from latentprog.trajectories.formats import native
 from latentprog.trajectories.loading import Loading
 from latentprog.trajectories.offloading import release
-from latentprog.trajectories.outcomes import outcomes_by_run
+from latentprog.trajectories.own_readers import OwnReader, Reader
 from latentprog.trajectories.properties import Property, Timing
+from latentprog.trajectories.reports import outcomes_of
 from latentprog.trajectories.trajectory import Trajectory
+from latentprog.trajectories.transcript_labels import with_transcript_labels
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,20 +55,43 @@ class TrajectoryDataset(Sequence[Trajectory]):
         self.skipped: dict[Path, str] = {}
 
     @classmethod
-    def load(cls, path: PathLike, *, skip_invalid: bool = False, progress: bool = True) -> Self:
-        """Read a file or a folder tree of runs, in any supported format, plain or gzipped.
+    def load(
+        cls,
+        path: PathLike | Iterable[Any],
+        *,
+        readers: Iterable[Reader | Callable[..., Any]] = (),
+        skip_invalid: bool = False,
+        progress: bool = True,
+    ) -> Self:
+        """Read runs in any supported format, from a file, a folder tree, or rows in memory.
 
         The content decides the format. Hidden files are ignored, and nothing is executed. Past
         32 MiB, transcripts stay on disk and are read on demand, so leave the files in place.
+        What a run cannot hold, such as an image, is counted in its `metadata["omitted"]`.
 
         Args:
-            path: A file or a folder. A run's id is its path from there, without the suffixes.
+            path: A file or a folder, in which case a run's id is its path from there, without the
+                suffixes. Or rows: a `datasets.Dataset`, a DataFrame, or any iterable of dicts.
+            readers: Your own readers, which are tried first. Each is a function of a parsed JSON
+                value that returns a `Trajectory`, a chat row, a list of these, or None if the
+                value is not its own. It gets the run's id if it has a parameter `id`, and whole
+                files if its first parameter is `path`. A `Reader` will do too.
             skip_invalid: Leave out truncated or malformed files and list them in `skipped`,
                 rather than stop at the first.
             progress: Show a progress bar if loading takes long.
         """
-        check_type("path", path, str | os.PathLike, "one file or folder")
-        loading = Loading(as_path(path), skip_invalid=skip_invalid, progress=progress)
+        if isinstance(path, Mapping):
+            raise TypeError(
+                f"path must be rows, or one file or folder, not a mapping with the keys "
+                f"{list(path)[:5]}. Choose a split, or put a single row in a list."
+            )
+        if not hasattr(path, "to_batches"):  # Arrow's tables are not iterable
+            check_type("path", path, os.PathLike | Iterable, "rows, or one file or folder")
+        source = as_path(path) if isinstance(path, str | os.PathLike) else path
+        own = [
+            OwnReader(each) for each in (readers if isinstance(readers, Iterable) else [readers])
+        ]
+        loading = Loading(source, own, skip_invalid=skip_invalid, progress=progress)
         runs = cls(loading.runs)
         runs.passed_over, runs.skipped = loading.passed_over, loading.skipped
         return runs
@@ -155,22 +180,38 @@ class TrajectoryDataset(Sequence[Trajectory]):
         given = self._for_each_run("task_ids", task_ids)
         return self._with_runs(run.with_task_id(given.get(run.id, run.task_id)) for run in self)
 
-    def with_outcomes(self, outcomes: "PathLike | Mapping[str, Any] | pd.DataFrame") -> Self:
-        """Add the property `resolved`, which has one value a run.
+    def with_outcomes(
+        self, outcomes: "PathLike | Iterable[PathLike] | Mapping[str, Any] | pd.DataFrame"
+    ) -> Self:
+        """Add the property `resolved`, which has one value a run. A run without one is unknown.
 
         Args:
             outcomes: A SWE-bench report; a mapping from run ids, task ids or files to True or
                 False; or a CSV file or DataFrame with a column `resolved` and a column `file`,
-                `run_id` or `instance_id`. A task id is refused if it has several rollouts.
+                `run_id` or `instance_id`. Or a folder tree or a list of such files, each of which
+                is paired with the runs that it lies with. A task id that still fits several
+                rollouts is refused.
         """
-        given = outcomes_by_run(self, outcomes)
+        given, notes = outcomes_of(self, outcomes)
         missing = [r.id for r in self if r.id not in given and "resolved" not in r.properties]
         if missing:
-            _log.warning(
+            notes.insert(
+                0,
                 f"{len(missing)} of {len(self)} runs have no outcome, such as {missing[0]!r}. "
-                "Their `resolved` is unknown."
+                "Their `resolved` is unknown.",
             )
+        if notes:
+            more = [f"There are {len(notes) - 5} more such problems."] * (len(notes) > 5)
+            _log.warning("\n".join(notes[:5] + more))
         return self.with_labels("resolved", given)
+
+    def with_transcript_labels(self) -> Self:
+        """Add three properties that are read from each step's text, with no sandbox or image.
+
+        They are "transcript_edits_file", "transcript_runs_tests" and "transcript_fails". Nothing
+        is run, so they say what a step seems to do, and nothing about whether its program works.
+        """
+        return self._with_runs(map(with_transcript_labels, self))
 
     def summary(
         self,
@@ -180,7 +221,8 @@ class TrajectoryDataset(Sequence[Trajectory]):
         """Counts of runs, tasks, steps and edits, and the prevalence of each property.
 
         A property's column is its mean over the steps whose label is known, and
-        `<property>_known` is the share of steps whose label is known.
+        `<property>_known` is the share of steps whose label is known. Edits are counted in the
+        runs that hold program versions, and are NaN if none does.
 
         Args:
             by: Gives one row a group: "model", "task_id", "exit_status", a key of the runs'

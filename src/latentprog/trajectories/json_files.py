@@ -21,6 +21,7 @@ MAX_NESTING = 200
 
 _PIECE_BYTES = 2**21
 _JSON_SUFFIXES = re.compile(r"(\.(traj|trajectory|jsonl?|ndjson))+(\.gz)?$", re.IGNORECASE)
+_OTHER_SUFFIXES = re.compile(r"\.(parquet|parq|pq|eval)$", re.IGNORECASE)
 _JSON_OPENING = re.compile(rb'[\s\[]*\{\s*"')
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
@@ -29,22 +30,25 @@ class Record(NamedTuple):
     """A parsed value and where it came from.
 
     Attributes:
-        size: How many bytes of JSON it took.
+        size: How many bytes of JSON it took, if it came from JSON of its own.
         place: Where a person finds it, such as "line 3". Empty for a whole file.
         raw: Its bytes, which start at `offset` in the unpacked file. None for a value that was
             cut out of another, or joined from several.
+        is_lines: The bytes are JSON Lines, and the value lists them all.
     """
 
     value: Any
-    size: int
+    size: int | None
     place: str = ""
     raw: bytes | None = None
     offset: int = 0
+    is_lines: bool = False
 
 
 def without_suffixes(name: str) -> str:
     """A file's name without such endings as ".traj.json.gz"."""
-    return _JSON_SUFFIXES.sub("", name)
+    stem = _JSON_SUFFIXES.sub("", name)
+    return _OTHER_SUFFIXES.sub("", name) if stem == name else stem
 
 
 @contextmanager
@@ -119,6 +123,21 @@ def read_records(path: Path) -> Generator[Record, None, None]:
                 raise ValueError(f"line {number}: {error}") from error
             yield Record(value, len(line), f"line {number}", line, offset)
             following = next(lines, None)
+
+
+def parse_lines(raw: bytes) -> Any:
+    """Parse JSON Lines as one array, which is much faster than line by line."""
+    return parse(b"[%b]" % raw.removeprefix(_BYTE_ORDER_MARK).strip().replace(b"\n", b","))
+
+
+def read_lines(path: Path) -> Record | None:
+    """All of a file's lines as one value, or None if only `read_records` can tell what they are."""
+    with unpacked(path) as stream:
+        raw = read_rest(stream)
+    try:
+        return Record(parse_lines(raw), len(raw), "", raw, 0, is_lines=True)
+    except ValueError:
+        return None
 
 
 def _lines(

@@ -1,4 +1,4 @@
-"""Finding the runs in a file or a folder tree."""
+"""Finding the runs in a file, a folder tree or a table."""
 
 import gzip
 import logging
@@ -6,49 +6,47 @@ import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from latentprog._progress import delayed_bar
+from latentprog.trajectories import records
 from latentprog.trajectories.formats import (
     atif,
-    chat_rows,
-    mini_swe_agent,
+    claude_code,
+    codex,
+    gemini_cli,
     native,
-    openhands,
     program_probes,
-    swe_agent,
 )
 from latentprog.trajectories.json_files import Record, read_records, without_suffixes
 from latentprog.trajectories.offloading import Shelf
+from latentprog.trajectories.own_readers import OwnReader
+from latentprog.trajectories.tables import rows_of
 from latentprog.trajectories.trajectory import Trajectory
 
 MAX_RESIDENT_BYTES = 32 * 2**20
 """Runs stay in memory until their JSON adds up to this. Later ones are read again on demand."""
 
-# Chat rows come last, because several other formats also have a list of messages.
-_READERS = (program_probes, mini_swe_agent, atif, swe_agent, openhands, chat_rows)
-_KNOWN = ", ".join([native.FORMAT.name, *(reader.NAME for reader in _READERS)])
+_KNOWN = ", ".join([native.FORMAT.name, *(reader.NAME for reader in records.READERS)])
+_AGENT_LOGS = (claude_code.NAME, codex.NAME, gemini_cli.NAME)
 _UNREADABLE = (ValueError, OSError, EOFError, zlib.error)
 # What a reader's look-ups raise where a value does not have its format's shape.
 _MISSHAPEN = (KeyError, IndexError, TypeError, AttributeError)
+_IN_MEMORY = "rows"
 
 # Release 0.2 hid the runs of a task such as ".NET-3". macOS keeps its own notes in "._" files.
 _HIDDEN_RUN = re.compile(r"\.(?!_).*%2F\d+\.jsonl\.gz")
 
 _log = logging.getLogger("latentprog")
 
-_Job = tuple[Callable[..., Trajectory], dict[Path, Record]]
-"""A function that makes one run, and the records whose values it takes."""
-
 
 class Loading:
-    """One reading of a file or folder.
+    """One reading of a file, a folder, or rows in memory.
 
     Attributes:
         runs: In the order of their files' paths.
@@ -56,81 +54,161 @@ class Loading:
         skipped: Why each file that `skip_invalid` left out could not be read.
     """
 
-    def __init__(self, root: Path, *, skip_invalid: bool, progress: bool) -> None:
-        if not root.exists():
-            raise FileNotFoundError(f"There is no file or folder {root} to load runs from.")
+    def __init__(
+        self,
+        source: Path | Iterable[Any],
+        readers: Sequence[OwnReader],
+        *,
+        skip_invalid: bool,
+        progress: bool,
+    ) -> None:
         self.runs: list[Trajectory] = []
         self.passed_over: list[Path] = []
         self.skipped: dict[Path, str] = {}
+        self._skip_invalid = skip_invalid
+        self._file_readers = [reader for reader in readers if reader.reads_files]
+        self._value_readers = [reader for reader in readers if not reader.reads_files]
         self._shelf = Shelf()
         self._bytes = 0
         self._file_of_run: list[Path] = []
         self._used_files: set[Path] = set()
         self._native_files: set[Path] = set()
-        is_folder = root.is_dir()
-        files = _files_under(root) if is_folder else [root.name]
+        self._doubtful_files: list[str] = []
         with delayed_bar("Loading", "runs", progress) as self._bar:
-            # Label files come last, by when their runs have used them.
-            for name in sorted(files, key=program_probes.is_label_file):
-                self._add(root / name if is_folder else root, name, skip_invalid)
+            if isinstance(source, Path):
+                self._add_files(source)
+            else:
+                self._add_rows(source)
+        if notes := list(self._notes()):
+            _log.warning("\n".join(notes))
+
+    def _add_files(self, root: Path) -> None:
+        if not root.exists():
+            raise FileNotFoundError(f"There is no file or folder {root} to load runs from.")
+        is_folder = root.is_dir()
+        files = files_under(root) if is_folder else [root.name]
+        # Label files come last, by when their runs have used them.
+        for name in sorted(files, key=program_probes.is_label_file):
+            self._add_file(root / name if is_folder else root, name)
+        advice = "Pass `readers=` for a format of your own."
         if self.passed_over and not is_folder:
-            raise ValueError(f"{root} holds no runs in a format that latentprog reads ({_KNOWN}).")
+            raise ValueError(
+                f"{root} holds no runs in a format that latentprog reads ({_KNOWN}). {advice}"
+            )
         if not (self.runs or self.skipped or self._native_files):
             raise ValueError(
-                f"Found no runs in the {len(files)} files under {root}. Known formats: {_KNOWN}."
+                f"Found no runs in the {len(files)} files under {root}. Known formats: {_KNOWN}. "
+                + advice
             )
+        self._drop_converted_logs()
         self._separate_ids()
-        if self.passed_over:
-            _log.warning(
-                f"Loaded {len(self.runs)} runs from {root}, and passed over "
-                f"{len(self.passed_over)} files that hold none (see `passed_over`)."
-            )
-        if self.skipped:
-            listing = "".join(f"\n  {path}: {cause}" for path, cause in self.skipped.items())
-            _log.warning(f"Skipped {len(self.skipped)} files that could not be read:{listing}")
 
-    def _add(self, path: Path, name: str, skip_invalid: bool) -> None:
+    def _add_file(self, path: Path, name: str) -> None:
         source = path.absolute()
         if source in self._used_files:
             return
         try:
-            with closing(read_records(source)) as records:
-                runs = [self._run(job, source, name) for job in self._jobs(records, source, name)]
-        except (*_UNREADABLE, *_MISSHAPEN) as error:
-            if not skip_invalid:
-                raise ValueError(
-                    f"Cannot read {path}: {_cause(error)}. "
-                    "Repair or remove the file, or pass skip_invalid=True to leave it out."
-                ) from error
-            self.skipped[path] = _cause(error)
+            runs = self._own_runs(self._file_readers, source, without_suffixes(name))
+            runs = runs or self._runs_in(source, name)
+        except (*_UNREADABLE, *_MISSHAPEN, ModuleNotFoundError) as error:
+            self._skip_or_raise(path, error, "Repair or remove the file")
             return
+        if source not in self._native_files:
+            for run in runs:
+                run.metadata["file"], run.source = name, source
+            if not runs:
+                self.passed_over.append(path)
         self.runs += runs
         self._file_of_run += [path] * len(runs)
-        if not runs and source not in self._native_files:
-            self.passed_over.append(path)
 
-    def _jobs(self, records: Iterator[Record], path: Path, name: str) -> Iterator[_Job]:
-        first = next(records, None)
-        if first is None:
-            return
-        if native.is_header(first.value):
-            self._native_files.add(path)
-            for row in native.rows(chain([first], records), path):
-                yield native.to_trajectory, {path: row}
-            return
-        for number, row in enumerate(_rows(first, records)):
-            reader = _reader(row.value)
-            if reader is None and number == 0:
-                return
-            if reader is None:
-                raise ValueError(f"{row.place} is not a run, though those before it are")
-            # A file of JSON Lines may grow, so its first run is numbered even while it is alone.
-            numbered = row.place or (row.raw and ".jsonl" in path.name)
-            id = without_suffixes(name) + (f"#{number}" if numbered else "")
-            sources = {path: row}
-            if reader is program_probes and not row.place:
-                sources |= self._labels_of(path)
-            yield partial(reader.to_trajectory, id=id), sources
+    def _add_rows(self, table: Iterable[Any]) -> None:
+        is_one_run = isinstance(table, list) and bool(table) and not records.reader_of(table[0])
+        rows = [table] if is_one_run and records.reader_of(table) else rows_of(table)
+        for number, row in enumerate(rows):
+            if isinstance(row, str | os.PathLike | Trajectory):
+                raise TypeError(
+                    "path must be rows such as dicts, or one file or folder, not of type "
+                    f"{type(table).__name__} with items of type {type(row).__name__}. To join "
+                    "runs, pass them to `TrajectoryDataset(...)`."
+                )
+            id = f"{_IN_MEMORY}#{number}"
+            try:
+                if not (runs := self._runs_of(Record(row, None), id, Path(id))):
+                    raise ValueError(f"it is no run in a format that latentprog reads ({_KNOWN})")
+                self.runs += runs
+            except (ValueError, *_MISSHAPEN) as error:
+                self._skip_or_raise(Path(id), error, "Repair or remove the row")
+
+    def _skip_or_raise(self, path: Path, error: Exception, advice: str) -> None:
+        if self._skip_invalid:
+            self.skipped[path] = _cause(error)
+        elif isinstance(error, ModuleNotFoundError):
+            raise ModuleNotFoundError(f"Cannot read {path}. {error}", name=error.name) from error
+        else:
+            raise ValueError(
+                f"Cannot read {path}: {_cause(error)}. "
+                f"{advice}, or pass skip_invalid=True to leave it out."
+            ) from error
+
+    def _runs_in(self, path: Path, name: str) -> list[Trajectory]:
+        runs: list[Trajectory] = []
+        with closing(records.records_in(path)) as found:
+            first = next(found, None)
+            if first and native.is_header(first.value):
+                self._native_files.add(path)
+                rows = native.rows(chain([first], found), path)
+                return [
+                    run for row in rows for run in self._built(native.to_trajectory, {path: row})
+                ]
+            rows = records.rows(first, found, path, self._value_readers) if first else iter(())
+            for number, row in enumerate(rows):
+                # JSON Lines may grow, so the first run is numbered even while it is alone.
+                numbered = row.place or (row.raw and not row.is_lines and ".jsonl" in path.name)
+                id = without_suffixes(name) + (f"#{number}" if numbered else "")
+                made = self._runs_of(row, id, path)
+                if not made and number:
+                    raise ValueError(f"{row.place} is not a run, though those before it are")
+                if not made:
+                    break
+                runs += made
+        if not runs and records.may_hold_runs(path, first):
+            self._doubtful_files.append(name)
+        return runs
+
+    def _runs_of(self, row: Record, id: str, path: Path) -> list[Trajectory]:
+        """What the first reader that takes a value makes of it. The user's readers come first."""
+        own = self._value_readers
+        if own and isinstance(row.value, list):
+            own = [reader for reader in own if reader.claims(row.value)]
+        try:
+            if runs := self._own_runs(own, row.value, id):
+                return runs
+        except (ValueError, *_MISSHAPEN) as error:
+            raise _placed(error, row) from error
+        reader = records.reader_of(row.value)
+        if reader is None:
+            return []
+        sources = {path: row}
+        if reader is program_probes and not row.place and row.raw:
+            sources |= self._labels_of(path)
+        return self._built(partial(reader.to_trajectory, id=id), sources)
+
+    def _own_runs(self, readers: list[OwnReader], value: Any, id: str) -> list[Trajectory]:
+        """These stay in memory, since a user's reader need not give the same run twice."""
+        for reader in readers:
+            runs = []
+            for number, made in enumerate(results := reader.read(value, id) or []):
+                if isinstance(made, dict):
+                    built_in = records.reader_of(made)
+                    if built_in is None:
+                        raise ValueError(f"the reader {reader.name} returned a row without a chat")
+                    made = built_in.to_trajectory(made, id=f"{id}#{number}" if results[1:] else id)
+                made.metadata.setdefault("format", reader.name)
+                runs.append(made)
+            if runs:
+                self._bar.update(len(runs))
+                return runs
+        return []
 
     def _labels_of(self, path: Path) -> dict[Path, Record]:
         labels = program_probes.label_file(path)
@@ -143,21 +221,39 @@ class Loading:
             raise ValueError(f"its label file {labels}: {_cause(error)}") from error
         return {labels: record}
 
-    def _run(self, job: _Job, path: Path, name: str) -> Trajectory:
-        build, records = job
+    def _built(self, build: Callable[..., Any], sources: dict[Path, Record]) -> list[Trajectory]:
+        """The run that `build` makes of the records' values, if they hold one."""
         try:
-            run = build(*(record.value for record in records.values()))
+            run = build(*(record.value for record in sources.values()))
         except (ValueError, *_MISSHAPEN) as error:
-            place = records[path].place
-            raise ValueError(f"{place}: {_cause(error)}" if place else _cause(error)) from error
-        if path not in self._native_files:
-            run.metadata["file"] = name
-            run.source = path
+            raise _placed(error, next(iter(sources.values()))) from error
+        if run is None:
+            return []
         self._bar.update()
-        self._bytes += sum(record.size for record in records.values())
-        return (
-            run if self._bytes <= MAX_RESIDENT_BYTES else self._shelf.offload(run, build, records)
-        )
+        self._bytes += sum(record.size or _text_size(run) for record in sources.values())
+        is_resident = self._bytes <= MAX_RESIDENT_BYTES
+        return [run if is_resident else self._shelf.offload(run, build, sources)]
+
+    def _drop_converted_logs(self) -> None:
+        """Harbor keeps an agent's own log beside the ATIF file that it made of it."""
+        converted = {
+            (run.source.parent, run.metadata.get("session_id"))
+            for run in self.runs
+            if run.source and run.metadata["format"] == atif.NAME
+        }
+        if not converted:
+            return
+        found = list(zip(self.runs, self._file_of_run, strict=True))
+        self.runs, self._file_of_run = [], []
+        for run, file in found:
+            is_log = run.metadata.get("format") in _AGENT_LOGS
+            folders = run.source.parents if run.source and is_log else ()
+            session = run.metadata.get("session_id") if is_log else None
+            if session and any((folder, session) in converted for folder in folders):
+                self.passed_over.append(file)
+            else:
+                self.runs.append(run)
+                self._file_of_run.append(file)
 
     def _separate_ids(self) -> None:
         """Give the runs of files that differ only in their suffixes the files' whole names."""
@@ -167,7 +263,8 @@ class Loading:
         for run, file in zip(self.runs, self._file_of_run, strict=True):
             if counts[run.id] > 1 and run.id not in saved:
                 name = run.metadata["file"]
-                run.id = name + run.id.removeprefix(without_suffixes(name))
+                if run.id.startswith(stem := without_suffixes(name)):  # or a user's reader chose it
+                    run.id = name + run.id.removeprefix(stem)
             if run.id in files:
                 raise ValueError(
                     f"Run ids must be unique, but {run.id!r} in {file} is a duplicate of one in "
@@ -175,25 +272,37 @@ class Loading:
                 )
             files[run.id] = file
 
+    def _notes(self) -> Iterator[str]:
+        """All that the user should know was left out, for one warning."""
+        if self._doubtful_files:
+            yield (
+                f"Loaded {len(self.runs)} runs, and passed over {len(self.passed_over)} files (see "
+                f"`passed_over`). {len(self._doubtful_files)} of them, such as "
+                f"{self._doubtful_files[0]}, could hold runs in a format that is not read."
+            )
+        # Saved runs were warned about when they were first read.
+        read_now = (run for run in self.runs if run.source or not self._native_files)
+        if losses := [lost for run in read_now if (lost := run.metadata.get("omitted"))]:
+            totals = sum(map(Counter, losses), Counter[str]())
+            listing = ", ".join(f"{kind} ({count})" for kind, count in totals.most_common(8))
+            yield (
+                f"{len(losses)} of {len(self.runs)} runs lack something that the model saw or "
+                f'wrote: {listing}. See each run\'s `metadata["omitted"]`.'
+            )
+        if self.skipped:
+            listing = "".join(f"\n  {path}: {cause}" for path, cause in self.skipped.items())
+            yield f"Skipped {len(self.skipped)} files that could not be read:{listing}"
 
-def _rows(first: Record, rest: Iterator[Record]) -> Iterator[Record]:
-    """A file's runs: its lines, the items of its array, or all its lines as one run's events."""
-    if first.place and _reader(first.value) is None and _reader([first.value]):
-        lines = [first, *rest]
-        yield Record([line.value for line in lines], sum(line.size for line in lines))
-    elif not first.place and isinstance(first.value, list) and _reader(first.value) is None:
-        for number, item in enumerate(first.value, 1):
-            yield Record(item, first.size // len(first.value), f"item {number}")
-    else:
-        yield first
-        yield from rest
+
+def _text_size(run: Trajectory) -> int:
+    return sum(len(message.content) + len(message.reasoning or "") for message in run.messages)
 
 
-def _reader(value: Any) -> ModuleType | None:
-    return next((reader for reader in _READERS if reader.matches(value)), None)
+def _placed(error: Exception, record: Record) -> ValueError:
+    return ValueError(f"{record.place}: {_cause(error)}" if record.place else _cause(error))
 
 
-def _files_under(root: Path) -> list[str]:
+def files_under(root: Path) -> list[str]:
     """The sorted relative paths of a tree's visible files. A linked folder is entered once."""
     names = []
     entered = {os.path.realpath(root)}

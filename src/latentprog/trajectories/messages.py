@@ -23,6 +23,7 @@ class ToolCall:
             chat template must not render it again.
         command: The shell command, if the tool is a shell.
         returncode: What that command returned, if the run recorded it.
+        is_error: The run marks the call's result as an error, as it does a refused edit.
     """
 
     name: str
@@ -31,6 +32,7 @@ class ToolCall:
     inline: bool = False
     command: str | None = None
     returncode: int | None = None
+    is_error: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,8 @@
 """Leaving the contents of runs on disk, and reading them again on demand."""
 
 import gzip
-import marshal
 import os
+import pickle
 import shutil
 import tempfile
 import threading
@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from latentprog.trajectories.json_files import Record, parse, unpacked
+from latentprog.trajectories.json_files import Record, parse, parse_lines, unpacked
 from latentprog.trajectories.trajectory import Contents, Trajectory
 
 # Seeking in gzip means unpacking all that comes before, so beyond this a file is unpacked once.
@@ -28,6 +28,7 @@ class Span(NamedTuple):
     offset: int
     size: int
     checksum: int
+    decode: Callable[[bytes], Any]
 
 
 class Shelf:
@@ -76,12 +77,14 @@ class Shelf:
         if record.raw is not None:
             path = self._real_paths[path] = self._real_paths.get(path) or path.resolve()
             self._sources.add(path)
-            return Span(path, record.offset, len(record.raw), zlib.crc32(record.raw))
-        raw = marshal.dumps(record.value)  # far faster than JSON, and never outlives the process
+            decode = parse_lines if record.is_lines else parse
+            return Span(path, record.offset, len(record.raw), zlib.crc32(record.raw), decode)
+        # This is far faster than JSON, takes a table's dates, and never outlives the process.
+        raw = pickle.dumps(record.value)
         start = self._file.seek(0, os.SEEK_END)
         self._file.write(raw)
         self._file.flush()
-        return Span(None, start, len(raw), zlib.crc32(raw))
+        return Span(None, start, len(raw), zlib.crc32(raw), pickle.loads)
 
     @cached_property
     def _file(self) -> IO[bytes]:
@@ -124,5 +127,5 @@ def _read_contents(reread: _Reread) -> Contents:
             raise ValueError(problem) from error
         if zlib.crc32(raw) != span.checksum:
             raise ValueError(problem)
-        values.append(parse(raw) if span.path else marshal.loads(raw))
+        values.append(span.decode(raw))
     return reread.build(*values).contents

@@ -4,7 +4,10 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from latentprog._arguments import check_type
@@ -16,6 +19,7 @@ from latentprog.trajectories.json_files import (
     unpacked,
     without_suffixes,
 )
+from latentprog.trajectories.records import reader_of
 from latentprog.trajectories.trajectory import Trajectory
 
 Key = Literal["file", "run", "task"]
@@ -27,6 +31,7 @@ _KEY_COLUMNS: dict[str, Key | None] = {
     **dict.fromkeys(["instance_id", "task_id", "instance", "task"], "task"),
     "id": None,
 }
+_WANTED = "a folder, a list of paths, a file, a DataFrame or a mapping from ids"
 _OUTCOME_COLUMNS = ("resolved", "outcome")
 # Spreadsheets write TRUE and FALSE in their user's language.
 _TRUE = "true t yes y resolved pass passed wahr vrai verdadero verdadeiro vero waar"
@@ -46,46 +51,95 @@ class _Entry(NamedTuple):
     task_id: str | None = None
 
 
+class Outcomes(NamedTuple):
+    """What one source says.
+
+    Attributes:
+        key: What the entries' names stand for, if the source tells.
+        is_report: It has the form of a SWE-bench report, and is not just any mapping.
+        alone: It is one task's own report.
+    """
+
+    key: Key | None
+    entries: list[_Entry]
+    is_report: bool = False
+    alone: bool = False
+
+
 def outcomes_by_run(runs: Sequence[Trajectory], source: Any) -> dict[str, bool | None]:
-    """The outcome of each run that the source names, by run id."""
+    """The outcome of each run that one source names, by run id."""
+    outcomes = read_outcomes(source)
+    with _naming(source):
+        if not outcomes.entries:
+            raise ValueError("it has no entries")
+        if given := assign(runs, outcomes):
+            return given
+        raise ValueError(
+            f"none of its names, such as {[entry.name for entry in outcomes.entries[:3]]}, fits a "
+            f"run. The first runs' ids and task ids are {[(r.id, r.task_id) for r in runs[:3]]}"
+        )
+
+
+def read_outcomes(source: Any) -> Outcomes:
+    """The entries of a file, a DataFrame or a mapping."""
+    with _naming(source):
+        if hasattr(source, "columns"):  # a DataFrame, whose index may name the runs
+            return _from_table(source.to_csv())
+        if hasattr(source, "items"):  # a pandas Series is no Mapping
+            return _from_mapping(dict(source.items()))
+        check_type("outcomes", source, str | os.PathLike, _WANTED)
+        path = as_path(source)
+        text = read_text(path)
+        if text.lstrip()[:1] != "{":
+            return _from_table(text)
+        return _from_mapping(parse(text.encode()), path.absolute().parent.name)
+
+
+def read_text(path: Path) -> str:
+    with unpacked(path) as stream:
+        raw = read_rest(stream)
+    if len(raw) > MAX_VALUE_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_VALUE_BYTES >> 20} MiB")
+    return raw.decode(json.detect_encoding(raw), errors="replace")
+
+
+@contextmanager
+def _naming(source: Any) -> Iterator[None]:
     try:
-        key, entries = _read(source)
-        return _assign(runs, key or _key_of(runs, entries), entries)
-    except (ValueError, csv.Error) as error:
+        yield
+    except (ValueError, csv.Error, EOFError, zlib.error) as error:
         origin = source if isinstance(source, str | os.PathLike) else f"the {type(source).__name__}"
         raise ValueError(f"Cannot take outcomes from {origin}: {error}.") from error
 
 
-def _read(source: Any) -> tuple[Key | None, list[_Entry]]:
-    if hasattr(source, "columns"):  # a DataFrame, whose index may name the runs
-        return _from_table(source.to_csv())
-    if hasattr(source, "items"):  # a pandas Series is no Mapping
-        return _from_mapping(dict(source.items()))
-    check_type("outcomes", source, str | os.PathLike, "a file, a DataFrame or a mapping from ids")
-    with unpacked(as_path(source)) as stream:
-        raw = read_rest(stream)
-    if len(raw) > MAX_VALUE_BYTES:
-        raise ValueError(f"it is larger than the limit of {MAX_VALUE_BYTES >> 20} MiB")
-    text = raw.decode(json.detect_encoding(raw), errors="replace")
-    return _from_mapping(parse(text.encode())) if text.lstrip()[:1] == "{" else _from_table(text)
-
-
-def _from_mapping(data: Mapping[str, Any]) -> tuple[Key | None, list[_Entry]]:
+def _from_mapping(data: Mapping[str, Any], folder: str | None = None) -> Outcomes:
     if "resolved_ids" in data:
         # A task in "error_ids" was not evaluated, so it stays unknown.
         lists = {"resolved_ids": True, "unresolved_ids": False, "empty_patch_ids": False}
-        return "task", [
-            _Entry(str(task_id), outcome, name)
+        broken = set(data.get("infra_failure_ids") or ())
+        entries = [
+            _Entry(str(task_id), None if task_id in broken else outcome, name)
             for name, outcome in lists.items()
             for task_id in data.get(name) or ()
         ]
+        return Outcomes("task", entries, is_report=True)
+    if folder and isinstance(data.get("resolved"), bool) and reader_of(data) is None:
+        # A flat report may be named only by its folder.
+        entry = _Entry(str(data.get("instance_id") or folder), _verdict(data), "its only task")
+        return Outcomes("task", [entry], is_report=True, alone=True)
     entries = [_Entry(str(name), value, f"the key {name!r}") for name, value in data.items()]
     if entries and all(isinstance(e.outcome, dict) and "resolved" in e.outcome for e in entries):
-        return None, [entry._replace(outcome=entry.outcome["resolved"]) for entry in entries]
-    return None, entries
+        entries = [entry._replace(outcome=_verdict(entry.outcome)) for entry in entries]
+        return Outcomes(None, entries, is_report=True, alone=[e.name for e in entries] == [folder])
+    return Outcomes(None, entries)
 
 
-def _from_table(text: str) -> tuple[Key | None, list[_Entry]]:
+def _verdict(report: Mapping[str, Any]) -> Any:
+    """A task whose tests could not start, through no fault of the patch, is unknown."""
+    return None if report.get("infra_failure") else report["resolved"]
+
+
+def _from_table(text: str) -> Outcomes:
     """The header is the first row, under any usual delimiter, that has the columns we need."""
     for delimiter in ",;\t|":
         rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
@@ -106,7 +160,7 @@ def _from_table(text: str) -> tuple[Key | None, list[_Entry]]:
             if name := cells.get(keys[0]):
                 place = f"line {rows.line_num}"
                 entries.append(_Entry(name, cells.get(outcome), place, cells.get(task)))
-        return _KEY_COLUMNS[keys[0]], entries
+        return Outcomes(_KEY_COLUMNS[keys[0]], entries)
     raise ValueError(
         f"it is not a SWE-bench report, and has no header row with a column "
         f"{' or '.join(_OUTCOME_COLUMNS)} and one of {', '.join(_KEY_COLUMNS)}"
@@ -135,7 +189,10 @@ def _plain_path(path: str) -> str:
     return without_suffixes(path.replace("\\", "/")).removeprefix("./")
 
 
-def _assign(runs: Sequence[Trajectory], key: Key, entries: list[_Entry]) -> dict[str, bool | None]:
+def assign(runs: Sequence[Trajectory], source: Outcomes) -> dict[str, bool | None]:
+    """The outcome of each run that an entry names. An entry that fits several runs is an error."""
+    entries = source.entries
+    key = source.key or _key_of(runs, entries)
     named: dict[str | None, list[Trajectory]] = {}
     for run in runs:
         for name in _names(run, key):
@@ -147,7 +204,7 @@ def _assign(runs: Sequence[Trajectory], key: Key, entries: list[_Entry]) -> dict
             raise ValueError(
                 f"the {key} {entry.name!r} ({entry.place}) is ambiguous: it has {len(found)} "
                 f"rollouts, such as {found[0].id!r} and {found[1].id!r}. Name each by its run id "
-                "or its file's path, or attach outcomes to one folder of rollouts at a time"
+                "or its file's path, or put each report with its own rollouts and pass their folder"
             )
         for run in found:
             if entry.task_id and run.task_id not in (None, entry.task_id):
@@ -158,13 +215,6 @@ def _assign(runs: Sequence[Trajectory], key: Key, entries: list[_Entry]) -> dict
             outcome = _outcome(entry)
             if outcomes.setdefault(run.id, outcome) != outcome:
                 raise ValueError(f"{entry.place} gives {entry.name!r} a second, different outcome")
-    if not entries:
-        raise ValueError("it has no entries")
-    if not outcomes:
-        raise ValueError(
-            f"none of its names, such as {[entry.name for entry in entries[:3]]}, fits a run. The "
-            f"first runs' ids and task ids are {[(run.id, run.task_id) for run in runs[:3]]}"
-        )
     return outcomes
 
 

@@ -20,16 +20,16 @@ def summarise(
 
 def _counts(runs: Sequence[Trajectory]) -> dict[str, float]:
     steps = np.array([run.n_steps for run in runs], dtype=int)
-    edits = np.array([len(run.edit_steps) for run in runs], dtype=int)
+    edits = np.array([run.n_edits for run in runs if run.n_edits is not None], dtype=int)
     return {
         "runs": len(runs),
         "tasks": len({run.task_id for run in runs} - {None}),
         "steps": int(steps.sum()),
         "median_steps": float(np.median(steps)) if runs else np.nan,
         "runs_50_steps": int((steps >= 50).sum()),
-        "edits": int(edits.sum()),
-        "runs_2_edits": int((edits >= 2).sum()),
-        "median_edits": float(np.median(edits)) if runs else np.nan,
+        "edits": int(edits.sum()) if edits.size else np.nan,
+        "runs_2_edits": int((edits >= 2).sum()) if edits.size else np.nan,
+        "median_edits": float(np.median(edits)) if edits.size else np.nan,
     }
 
 

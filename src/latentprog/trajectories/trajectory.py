@@ -161,6 +161,11 @@ class Trajectory:
         return self.contents.submission
 
     @property
+    def n_edits(self) -> int | None:
+        """How many steps changed the work tree, or None if the run holds no versions."""
+        return len(self.edit_steps) if self._states else None
+
+    @property
     def steps(self) -> tuple[Step, ...]:
         """One entry for each assistant turn. They are empty in a run without text."""
         return steps_of(self.messages) or tuple(map(Step, range(self.n_steps)))
@@ -359,9 +364,10 @@ class Trajectory:
         return values
 
     def __repr__(self) -> str:
+        edits = "unknown" if self.n_edits is None else self.n_edits
         return (
             f"Trajectory({self.id!r}, task_id={self.task_id!r}, steps={self.n_steps}, "
-            f"edits={len(self.edit_steps)}, exit_status={self.exit_status!r})"
+            f"edits={edits}, exit_status={self.exit_status!r})"
         )
 
 

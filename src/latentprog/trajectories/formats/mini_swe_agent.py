@@ -5,17 +5,21 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+from latentprog.trajectories.formats._conversation import Conversation
 from latentprog.trajectories.formats._diffs import submitted_diff
+from latentprog.trajectories.formats._omitted import counts_omissions, omit
 from latentprog.trajectories.formats._parts import (
     observation,
     openai_calls,
     optional_text,
     reasoning_of,
     role_of,
+    split_parts,
     text_of,
     tool_call,
 )
 from latentprog.trajectories.formats._served import TokenLog, turn_of
+from latentprog.trajectories.formats.responses import add_item
 from latentprog.trajectories.messages import Message, ToolCall
 from latentprog.trajectories.trajectory import Trajectory
 
@@ -57,6 +61,7 @@ def matches(data: Any) -> bool:
     )
 
 
+@counts_omissions
 def to_trajectory(data: Mapping[str, Any], *, id: str, task_id: str | None = None) -> Trajectory:
     """Turn what `agent.serialize()` returns, or a saved file holds, into a run.
 
@@ -74,7 +79,7 @@ def to_trajectory(data: Mapping[str, Any], *, id: str, task_id: str | None = Non
         ends_in_result = (
             entries
             and entries[-1]["role"] == "user"
-            and (text_of(entries[-1]["content"]) == info.get("submission"))
+            and (text_of(entries[-1].get("content")) == info.get("submission"))
         )
         pattern = (config.get("agent") or {}).get("action_regex")
         messages = v1_messages(entries[:-1] if ends_in_result else entries, pattern)
@@ -119,7 +124,7 @@ def _for_replay(environment: Mapping[str, Any]) -> dict[str, Any]:
 def v1_messages(entries: Sequence[Mapping[str, Any]], pattern: str | None = None) -> list[Message]:
     """A turn with exactly one fence ran it. Any other turn stays in the run, without a call."""
     find_commands = _action_pattern(pattern).findall
-    texts = [*(text_of(entry["content"]) for entry in entries), ""]
+    texts = [*(text_of(entry.get("content")) for entry in entries), ""]
     messages = []
     for entry, (text, answer) in zip(entries, pairwise(texts), strict=True):
         if entry["role"] != "assistant":
@@ -187,20 +192,19 @@ def _v2_turn(entry: Mapping[str, Any], results: list[tuple[str | None, int]]) ->
         calls = tuple(
             _inline_call(action["command"], next(returncodes, None)) for action in actions
         )
-    return Message("assistant", text_of(entry.get("content")), _reasoning(entry), calls)
+    text, thinking, _ = split_parts(entry.get("content"))
+    return Message("assistant", text, _reasoning(entry) or thinking, calls)
 
 
 def _responses_turn(items: list[dict[str, Any]], returncodes: dict[str | None, int]) -> Message:
-    content, reasoning, calls = "", "", []
+    conversation = Conversation()
+    reply = conversation.new_reply()
     for item in items:
-        if item["type"] == "message":
-            content += text_of(item["content"])
-        elif item["type"] == "reasoning":
-            reasoning += text_of(item.get("content") or item.get("summary"))
-        elif item["type"] == "function_call":
-            id = item["call_id"]
-            calls.append(tool_call(item["name"], item["arguments"], id, False, returncodes.get(id)))
-    return Message("assistant", content, reasoning or None, tuple(calls))
+        add_item(conversation, item)
+    omit("results of the server's tools", len(conversation.entries) - 1)
+    for call in reply.calls:
+        call.returncode = returncodes.get(call.id)
+    return reply.message(between_thoughts="")  # stores hold a digest of this text
 
 
 def _inline_call(command: str, returncode: int | None) -> ToolCall:

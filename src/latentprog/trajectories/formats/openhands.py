@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from latentprog.trajectories.formats._diffs import submitted_diff
+from latentprog.trajectories.formats._omitted import counts_omissions, omit
 from latentprog.trajectories.formats._parts import (
     observation,
     openai_calls,
@@ -27,6 +28,14 @@ _BOOKKEEPING = {
     "condensation_request",
     "null",
     "recall",
+}
+_SDK_BOOKKEEPING = {
+    "CondensationRequest",
+    "ConversationErrorEvent",
+    "ConversationStateUpdateEvent",
+    "LLMCompletionLogEvent",
+    "PauseEvent",
+    "TokenEvent",
 }
 _NOT_ARGUMENTS = {"action", "action_risk", "is_confirmed", "kernel_init_code", "thought"}
 
@@ -55,6 +64,7 @@ def matches(data: Any) -> bool:
     return is_event and ("args" in event or "content" in event)
 
 
+@counts_omissions
 def to_trajectory(data: dict[str, Any] | list[Event], *, id: str) -> Trajectory:
     """Actions that came from one model response are one step. No exit status is recorded."""
     row: dict[str, Any] = data if isinstance(data, dict) else {"history": data}
@@ -92,14 +102,19 @@ def _tools(events: list[Event]) -> list[dict[str, Any]]:
 def _legacy_items(events: list[Event]) -> list[Message | _Turn]:
     items: list[Message | _Turn] = []
     turns: dict[str, _Turn] = {}
-    returncodes = _legacy_returncodes(events)
+    returncodes, written = _legacy_returncodes(events), 0
     for index, event in enumerate(events):
         kind = event.get("action") or event["observation"]
         if kind in _BOOKKEEPING:
+            if kind == "condensation" or event.get("observation") == "recall":
+                omit(f"{kind} events")  # the agent makes a message of it only when it is sent
             continue
         metadata = event.get("tool_call_metadata") or {}
         call_id = metadata.get("tool_call_id")
         arguments = event.get("args", event)
+        if arguments.get("image_urls") or kind.startswith("browse"):
+            images = arguments.get("image_urls") or (event.get("extras") or {}).get("screenshot")
+            omit("images", len(images) if isinstance(images, list) else bool(images))
         if "action" not in event:
             items.append(observation("tool" if call_id else "user", event.get("content"), call_id))
         elif kind == "system":
@@ -109,6 +124,7 @@ def _legacy_items(events: list[Event]) -> list[Message | _Turn]:
             if response["id"] not in turns:
                 turns[response["id"]] = _Turn(text_of(reply.get("content")), reasoning_of(reply))
                 items.append(turns[response["id"]])
+                written += len(reply.get("tool_calls") or ())
             calls = openai_calls(reply, {call_id: returncodes.get(index)})
             turns[response["id"]].calls += [call for call in calls if call.id == call_id]
         elif _is_from_user(event, index):
@@ -119,6 +135,7 @@ def _legacy_items(events: list[Event]) -> list[Message | _Turn]:
             given = {key: value for key, value in arguments.items() if key not in _NOT_ARGUMENTS}
             call = tool_call(kind, given, None, False, returncodes.get(index))
             items.append(_Turn(text_of(arguments.get("thought")), calls=[call]))
+    omit("calls that never ran", max(written - sum(len(turn.calls) for turn in turns.values()), 0))
     return items
 
 
@@ -148,16 +165,18 @@ def _sdk_items(events: list[Event]) -> list[Message | _Turn]:
     for event in events:
         match event["kind"]:
             case "SystemPromptEvent":
-                items.append(observation("system", [event["system_prompt"]]))
+                parts = filter(None, [event["system_prompt"], event.get("dynamic_context")])
+                items.append(observation("system", list(parts)))
             case "MessageEvent" if event["source"] == "agent":
                 reply = event["llm_message"]
-                items.append(_sdk_turn(reply.get("content"), reasoning_of(reply)))
+                items.append(_sdk_turn(reply.get("content"), reply))
             case "MessageEvent":
-                items.append(observation("user", event["llm_message"].get("content")))
+                text = text_of(event["llm_message"].get("content"))
+                items.append(Message("user", text + text_of(event.get("extended_content"))))
             case "ActionEvent":
                 response = event.get("llm_response_id") or event["id"]
                 if response not in turns:
-                    turns[response] = _sdk_turn(event.get("thought"), reasoning_of(event))
+                    turns[response] = _sdk_turn(event.get("thought"), event)
                     items.append(turns[response])
                 returncode = results.get(event["id"], {}).get("exit_code")
                 calls = {"tool_calls": [event["tool_call"]]}
@@ -169,8 +188,12 @@ def _sdk_items(events: list[Event]) -> list[Message | _Turn]:
             case "AgentErrorEvent" | "UserRejectObservation":
                 content = event.get("error") or event.get("rejection_reason")
                 items.append(observation("tool", content, event.get("tool_call_id")))
+            case kind if kind not in _SDK_BOOKKEEPING:
+                omit(f"{kind} events")
     return items
 
 
-def _sdk_turn(content: Any, reasoning: str | None) -> _Turn:
+def _sdk_turn(content: Any, reply: Event) -> _Turn:
+    item = reply.get("responses_reasoning_item") or {}
+    reasoning = reasoning_of(reply) or text_of(item.get("content") or item.get("summary")) or None
     return _Turn(*split_reasoning(text_of(content), reasoning))

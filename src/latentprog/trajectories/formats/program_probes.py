@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from latentprog.trajectories.formats._diffs import submitted_diff, versions_from_diffs
+from latentprog.trajectories.formats._omitted import counts_omissions
 from latentprog.trajectories.formats._parts import optional_text, small_fields
 from latentprog.trajectories.formats.mini_swe_agent import v2_messages
 from latentprog.trajectories.json_files import without_suffixes
@@ -39,6 +40,7 @@ def label_file(path: Path) -> Path | None:
     return next((candidate for candidate in candidates if candidate.exists()), None)
 
 
+@counts_omissions
 def to_trajectory(
     data: dict[str, Any], labels: dict[str, Any] | None = None, *, id: str
 ) -> Trajectory:

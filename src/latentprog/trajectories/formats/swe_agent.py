@@ -3,8 +3,10 @@
 from typing import Any
 
 from latentprog.trajectories.formats._diffs import submitted_diff, unstripped, versions_from_diffs
+from latentprog.trajectories.formats._omitted import counts_omissions
 from latentprog.trajectories.formats._parts import (
     action_calls,
+    as_context,
     decoded,
     observation,
     openai_calls,
@@ -23,15 +25,16 @@ def matches(data: Any) -> bool:
     return isinstance(data, dict) and "trajectory" in data and "history" in data
 
 
+@counts_omissions
 def to_trajectory(data: dict[str, Any], *, id: str) -> Trajectory:
     """The steps come from `history`, which is the chat. The task id is the file's name."""
     messages = []
     turns = []
     for entry in data["history"]:
-        content = text_of(entry["content"])
+        content = text_of(entry.get("content"))
         if entry.get("is_demo"):
             # The model saw a demonstration but did not write it, so none of it may be a step.
-            messages.append(Message("user", content))
+            messages.append(as_context(Message("assistant", content, None, openai_calls(entry))))
         elif entry["role"] == "assistant":
             turns.append(entry)
             calls = openai_calls(entry) or action_calls(text_of(entry.get("action")))

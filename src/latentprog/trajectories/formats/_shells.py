@@ -1,0 +1,51 @@
+"""Agents' shell tools: the command in a call, and the return code in its result."""
+
+import re
+import shlex
+from typing import Any
+
+_NAMES = (
+    "bash Bash container.exec exec_command execute_bash local_shell run run_shell_command shell "
+    "shell_command terminal"
+)
+SHELLS = frozenset(_NAMES.split())
+_INTERPRETER = re.compile(r"(.*/)?(ba|z|da)?sh -l?c")
+_LEADING_CODE = re.compile(r"(?:Error: )?Exit code:? (-?\d+)")
+_CODEX_CODE = re.compile(r"\nWall time: .*\nProcess exited with code (-?\d+)\n")
+_TRAILING_CODE = re.compile(
+    r'(?:"metadata": ?\{"exit_code": ?(-?\d+),[^{}]*\}\}'  # Codex, until late 2025
+    r"|\[Command finished with exit code (-?\d+)\])\s*$"  # OpenHands
+)
+_GEMINI_FOOTER = re.compile(
+    r"(?:\nExit Code: (.*))?(?:\nSignal: (.*))?(?:\nBackground PIDs: .*)?\nProcess Group PGID: "
+)
+_FOOTER_LENGTH = 200
+
+
+def command_of(arguments: dict[str, Any]) -> str | None:
+    """A shell tool's command as one script, whether it came as text or as a list of words."""
+    command = arguments.get("command", arguments.get("cmd"))
+    if isinstance(command, str):
+        return command
+    if isinstance(command, list) and all(isinstance(word, str) for word in command):
+        is_script = len(command) == 3 and _INTERPRETER.fullmatch(" ".join(command[:2]))
+        return command[2] if is_script else shlex.join(command)
+    commands = arguments.get("commands")
+    return "\n".join(commands) if isinstance(commands, list) else None
+
+
+def returncode_in(output: str, tool: str) -> int | None:
+    """The return code that a harness wrote around a command's output."""
+    if tool == "run_shell_command":
+        # Gemini CLI names a code only if it is not 0, and "(none)" is its word for nothing.
+        footer = _GEMINI_FOOTER.search(output[-_FOOTER_LENGTH:])
+        if footer is None or footer[2] not in (None, "(none)"):
+            return None
+        return int(footer[1] or 0) if (footer[1] or "0").isdecimal() else None
+    if found := _LEADING_CODE.match(output):
+        return int(found[1])
+    if tool == "exec_command":
+        found = _CODEX_CODE.search("\n" + output[: output.find("\nOutput:") + 1])
+        return int(found[1]) if found else None
+    found = _TRAILING_CODE.search(output[-_FOOTER_LENGTH:])
+    return int(found[1] or found[2]) if found else None
