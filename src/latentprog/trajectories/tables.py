@@ -1,6 +1,7 @@
 """Rows from tables: Parquet files, data sets and data frames."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,7 @@ from latentprog._extras import needs_extra
 from latentprog.trajectories.formats._parts import decoded, without_nulls
 from latentprog.trajectories.json_files import without_suffixes
 
-_BATCH_ROWS = 64  # a row may hold megabytes
-
-_Convert = Callable[[Any], Any]
+_BATCH_ROWS = 16  # a row may hold megabytes
 
 
 def is_parquet(path: Path) -> bool:
@@ -52,37 +51,29 @@ def _is_from_pandas(row: Any) -> bool:
 
 def _arrow_rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
     for batch in batches:
-        converters = {field.name: _converter(field.type) for field in batch.schema}
-        for row in batch.to_pylist():
-            for name, convert in converters.items():
-                if convert and row[name] is not None:
-                    row[name] = convert(row[name])
-            yield row
+        names = batch.schema.names
+        for cells in zip(*map(_values, batch.columns), strict=True):
+            yield dict(zip(names, cells, strict=True))
 
 
-def _converter(kind: Any) -> _Convert | None:
-    """What undoes Arrow's way to store a JSON value of this type, if anything has to."""
+def _values(array: Any) -> list[Any]:
+    """An array as the JSON values that it was made from. Going by column is fastest."""
     import pyarrow
 
-    if isinstance(kind, pyarrow.JsonType):
-        return decoded
-    if isinstance(kind, pyarrow.MapType):
-        of_value = _converter(kind.item_type)
-        return lambda pairs: {k: of_value(v) if of_value and v else v for k, v in pairs}
-    if isinstance(kind, pyarrow.StructType):
-        nested = [(field.name, inner) for field in kind if (inner := _converter(field.type))]
-
-        def unpadded(padded: dict[str, Any]) -> dict[str, Any]:
-            # Each object was given the fields of all others, filled with null.
-            fields = {name: value for name, value in padded.items() if value is not None}
-            for name, convert in nested:
-                if name in fields:
-                    fields[name] = convert(fields[name])
-            return fields
-
-        return unpadded
-    if isinstance(kind, pyarrow.ListType | pyarrow.LargeListType | pyarrow.FixedSizeListType) and (
-        of_item := _converter(kind.value_type)
-    ):
-        return lambda items: [item if item is None else of_item(item) for item in items]
-    return None
+    if isinstance(array, pyarrow.ChunkedArray):
+        return [value for chunk in array.chunks for value in _values(chunk)]
+    if isinstance(array, pyarrow.JsonArray):
+        return [decoded(text) for text in array.storage.to_pylist()]
+    if isinstance(array, pyarrow.StructArray):
+        # Arrow gave each object the fields of all others, filled with null.
+        objects: list[Any] = [{} if is_valid else None for is_valid in array.is_valid().to_pylist()]
+        for name, column in zip(array.type.names, array.flatten(), strict=True):
+            for fields, value in zip(objects, _values(column), strict=True):
+                if value is not None:
+                    fields[name] = value
+        return objects
+    if type(array) in (pyarrow.ListArray, pyarrow.LargeListArray):
+        items, lengths = iter(_values(array.flatten())), array.value_lengths().to_pylist()
+        return [None if length is None else list(islice(items, length)) for length in lengths]
+    is_map = isinstance(array, pyarrow.MapArray)
+    return list(array.to_pylist(maps_as_pydicts="lossy" if is_map else None))

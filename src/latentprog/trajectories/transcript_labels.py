@@ -54,11 +54,12 @@ _RUNS_CODE = re.compile(rf"{_PROGRAM}(?:python[\d.]*|node)\s")
 _CODE_WRITES = re.compile(
     r"""\bopen\([^\n]*?,\s*(?:mode=)?\\?['"](?:[wax]|r\+)|\.write_(?:text|bytes)\(|writeFile"""
     r"""|inplace=True\)\s*:|\bfile_editor\(.*command\W+(?:create|str_replace|insert)"""
-    r"|^(?:append_file|create_file|edit_file\w*|insert_content_at_line)\(",  # OpenHands, in 2024
+    r"|^(?:append_file|create_file|edit_file\w*|insert_content_at_line)\(",  # OpenHands in 2024
     re.MULTILINE,
 )
 _RUNS_TESTS = re.compile(
-    rf"{_PROGRAM}(?:(?:python[\d.]*|coverage run|(?:ba)?sh)\s+(?:-[WX] ?\S+\s+|-\w+\s+)*+(?:\S*/)?)?"
+    rf"{_PROGRAM}(?:(?:python[\d.]*|coverage run|(?:ba)?sh)\s+"
+    r"(?:-[WX] ?\S+\s+|-\w+\s+)*+(?:\S*/)?)?"
     r"(?:py\.?test|unittest|nose2|nosetests|tox|nox|trial|jest|mocha|vitest|ctest|rspec|phpunit"
     r"|run_?tests?\.(?:py|sh)|test_\w+\.py|\w+_test\.py|(?<=bin/)(?:doc)?test"
     r"|(?:manage\.py|setup\.py|django(?:-admin)?|go|cargo|dotnet|make|mvnw?|gradlew?|p?npm|yarn"

@@ -55,9 +55,10 @@ class Conversation:
         self.n_steps += 1
         return reply
 
-    def add_call(self, reply: Reply, name: str, arguments: Any, id: str | None) -> None:
+    def add_call(self, reply: Reply, name: str, arguments: Any, id: str | None) -> Call:
         self.calls[id] = call = Call(name, arguments, id)
         reply.calls.append(call)
+        return call
 
     def add_result(self, id: str | None, output: str) -> Call | None:
         """Add a tool's output, and return the call that it answers."""

@@ -11,13 +11,10 @@ _NAMES = (
 SHELLS = frozenset(_NAMES.split())
 _INTERPRETER = re.compile(r"(.*/)?(ba|z|da)?sh -l?c")
 _LEADING_CODE = re.compile(r"(?:Error: )?Exit code:? (-?\d+)")
-_CODEX_CODE = re.compile(r"\nWall time: .*\nProcess exited with code (-?\d+)\n")
+_CODEX_CODE = re.compile(r"Wall time: .*\nProcess exited with code (-?\d+)\n")
 _TRAILING_CODE = re.compile(
     r'(?:"metadata": ?\{"exit_code": ?(-?\d+),[^{}]*\}\}'  # Codex, until late 2025
     r"|\[Command finished with exit code (-?\d+)\])\s*$"  # OpenHands
-)
-_GEMINI_FOOTER = re.compile(
-    r"(?:\nExit Code: (.*))?(?:\nSignal: (.*))?(?:\nBackground PIDs: .*)?\nProcess Group PGID: "
 )
 _FOOTER_LENGTH = 200
 
@@ -37,15 +34,25 @@ def command_of(arguments: dict[str, Any]) -> str | None:
 def returncode_in(output: str, tool: str) -> int | None:
     """The return code that a harness wrote around a command's output."""
     if tool == "run_shell_command":
-        # Gemini CLI names a code only if it is not 0, and "(none)" is its word for nothing.
-        footer = _GEMINI_FOOTER.search(output[-_FOOTER_LENGTH:])
-        if footer is None or footer[2] not in (None, "(none)"):
-            return None
-        return int(footer[1] or 0) if (footer[1] or "0").isdecimal() else None
+        return _gemini_returncode(output)
     if found := _LEADING_CODE.match(output):
         return int(found[1])
     if tool == "exec_command":
-        found = _CODEX_CODE.search("\n" + output[: output.find("\nOutput:") + 1])
+        found = _CODEX_CODE.search(output, 0, output.find("\nOutput:") + 1)
         return int(found[1]) if found else None
     found = _TRAILING_CODE.search(output[-_FOOTER_LENGTH:])
     return int(found[1] or found[2]) if found else None
+
+
+def _gemini_returncode(output: str) -> int | None:
+    """Gemini CLI names a code only if it is not 0, and once wrote "(none)" for what was absent."""
+    rest, finished, _ = output[-_FOOTER_LENGTH:].rpartition("\nProcess Group PGID: ")
+    for line in reversed(rest.rsplit("\n", 3)) if finished else ():
+        name, _, value = line.partition(": ")
+        if name == "Exit Code":
+            return int(value) if value.isdecimal() else None
+        if name == "Signal" and value != "(none)":
+            return None
+        if name not in ("Signal", "Background PIDs"):
+            return 0
+    return None

@@ -32,7 +32,7 @@ _ROLE_FIELD = re.compile(r'\s*\[\s*\{.*?"role"', re.DOTALL)
 # The fields of a message that are read, then those that repeat its content or describe it.
 _FIELDS = (
     "role content text system_prompt refusal tool_calls function_call tool_call_id reasoning "
-    "reasoning_content reasoning_details thinking thinking_blocks "
+    "reasoning_content reasoning_details thinking thinking_blocks from value "
     "action agent annotations cache_control created_at cutoff_date extra finish_reason id "
     "message_type metadata model name phase provider_specific_fields source status stop_reason "
     "thought timestamp tool_call_ids type usage"
@@ -139,6 +139,8 @@ def _tidied(message: Message, failed: set[str], is_padded: bool) -> Message:
 
 def _written_calls(text: str) -> tuple[ToolCall, ...]:
     """Calls as `<function=name><parameter=key>value...` text, or as JSON in `<tool_call>` tags."""
+    if "<" not in text:
+        return ()
     calls = []
     for call in text.split("<function=")[1:]:
         body, closed, _ = call.partition("</function>")

@@ -14,7 +14,7 @@ NAME = "conversations"
 
 _KEYS = ("conversations", "conversation")
 _ROLES = {
-    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model"], "assistant"),
+    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "function_call"], "assistant"),
     **dict.fromkeys(["observation", "function_response"], "tool"),
 }
 _SPEAKER_FIELD = re.compile(r'\s*\[\s*\{.*?"(from|role)"', re.DOTALL)
@@ -51,14 +51,14 @@ def _turns(data: Any) -> Any:
 
 def _entry(turn: dict[str, Any]) -> dict[str, Any]:
     """A turn as OpenAI's chat API writes it."""
-    entry = dict(turn)
-    speaker, text = entry.pop("from"), entry.pop("value", None)
+    speaker, text = turn["from"], turn.get("value")
+    entry = {**turn, "role": _ROLES.get(speaker, speaker), "content": text}
     if speaker != "function_call":
-        return entry | {"role": _ROLES.get(speaker, speaker), "content": text}
+        return entry
     calls, reasoning = split_reasoning(text, None)
     try:
         parsed = decoded(calls)
     except ValueError:  # the calls are in tags, or the model wrote them badly
-        return entry | {"role": "assistant", "content": text}
+        return entry
     calls_made = parsed if isinstance(parsed, list) else [parsed]
-    return entry | {"role": "assistant", "reasoning": reasoning, "tool_calls": calls_made}
+    return entry | {"content": "", "reasoning": reasoning, "tool_calls": calls_made}

@@ -1,7 +1,6 @@
 """Gemini CLI's sessions, in `~/.gemini/tmp/*/chats`: one document, or a log of changes to it."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from latentprog.trajectories.formats._conversation import Conversation
@@ -34,7 +33,7 @@ def to_trajectory(data: Record | list[Record], *, id: str) -> Trajectory:
     records = data["messages"] if isinstance(data, dict) else _final_records(data[1:])
     conversation = _Session()
     for index, record in enumerate(records):
-        if not _is_for_the_cli(record, records[index + 1 : index + 2]):
+        if record["type"] != "user" or not _is_for_the_cli(record, records[index + 1 : index + 2]):
             conversation.add(record)
     model = next((record["model"] for record in records if record.get("model")), None)
     return Trajectory(
@@ -77,7 +76,7 @@ def _final_records(lines: list[Record]) -> list[Record]:
 def _is_for_the_cli(record: Record, following: list[Record]) -> bool:
     """A command such as "/stats", which no model answered."""
     text = record.get("content")
-    is_command = record["type"] == "user" and isinstance(text, str) and text.startswith(("/", "?"))
+    is_command = isinstance(text, str) and text.startswith(("/", "?"))
     return is_command and all(each["type"] != "gemini" for each in following)
 
 
@@ -97,58 +96,63 @@ class _Session(Conversation):
             if not (parts and parts[0].get("text") == _MADE_UP):
                 self._add_reply(record, parts)
         elif record["type"] == "user":
-            if said := list(self._take_results(parts)):
-                self.entries.append(Message("user", _text(said)))
+            if said := self._take_results(parts):
+                self.entries.append(Message("user", text_of(said)))
         else:  # a notice for the user, unless it holds a file that a tool returned
-            _text(parts)
+            omit("inlineData parts", sum("inlineData" in part for part in parts))
 
     def _add_reply(self, record: Record, parts: list[Record]) -> None:
         reply, calls = self.new_reply(), record.get("toolCalls") or ()
-        reply.thoughts = [
-            f"**{thought['subject']}** {thought['description']}"
-            if thought.get("subject")
-            else thought["description"]
-            for thought in record.get("thoughts") or ()
-        ] or [part["text"] for part in parts if part.get("thought")]
-        reply.content = _text(
-            [p for p in parts if not p.get("thought") and "functionCall" not in p]
-        )
-        for call in calls or [part["functionCall"] for part in parts if "functionCall" in part]:
-            self.add_call(reply, call["name"], call.get("args"), call.get("id"))
-            self._answered.discard(call.get("id"))
-        for call, added in zip(calls, reply.calls, strict=False):
-            added.is_error |= call.get("status") in ("error", "cancelled")
-            result = call.get("result")
-            if isinstance(result, str):
-                result = {"functionResponse": {"response": {"output": result}}}
-            parts = [] if added.id in self._answered else _parts(result)
-            if text := _text(list(self._take_results(parts, added.id))):
-                self.entries.append(Message("tool", text, None, (), added.id))
+        said, called = [], []
+        for part in parts:  # once history is saved again, the parts hold thoughts and calls too
+            if part.get("thought"):
+                reply.thoughts.append(part["text"])
+            elif "functionCall" in part:
+                called.append(part["functionCall"])
+            elif "text" in part or "thoughtSignature" not in part:
+                said.append(part)
+        reply.content = text_of(said)
+        if thoughts := record.get("thoughts"):
+            reply.thoughts = [_thought(thought) for thought in thoughts]
+        for call in calls or called:
+            added = self.add_call(reply, call["name"], call.get("args"), call.get("id"))
+            added.is_error = call.get("status") in ("error", "cancelled")
+            self._answered.discard(added.id)
+        for call in calls:
+            id, result = call.get("id"), call.get("result")
+            said = [] if id in self._answered else self._take_results(_parts(result), id)
+            if said and (text := text_of(said)):
+                self.add_result(id, text)
 
-    def _take_results(self, parts: list[Record], call_id: str | None = None) -> Iterator[Record]:
-        """Add the results among some parts, each once, and yield the other parts."""
+    def _take_results(self, parts: list[Record], call_id: str | None = None) -> list[Record]:
+        """Add the results among some parts, each once, and return the other parts."""
+        others = []
         for part in parts:
             result = part.get("functionResponse")
             if result is None:
-                yield part
+                others.append(part)
             elif (id := result.get("id") or call_id) not in self._answered:
-                if id:
-                    self._answered.add(id)
-                _text(result.get("parts") or [])
-                response = result.get("response") or {}
-                output = response.get("output", response.get("error"))
-                output = output if isinstance(output, str) else json.dumps(response)
-                if call := self.add_result(id, output):
-                    call.is_error |= "error" in response
-                    if call.name == "run_shell_command":
-                        call.returncode = returncode_in(output, call.name)
+                self._add_response(id, result.get("response") or {})
+                omit("inlineData parts", len(result.get("parts") or ()))
+        return others
+
+    def _add_response(self, id: str | None, response: Record) -> None:
+        if id:
+            self._answered.add(id)
+        output = response.get("output", response.get("error"))
+        output = output if isinstance(output, str) else json.dumps(response)
+        if call := self.add_result(id, output):
+            call.is_error |= "error" in response
+            if call.name == "run_shell_command":
+                call.returncode = returncode_in(output, call.name)
+
+
+def _thought(thought: Record) -> str:
+    subject = thought.get("subject")
+    return f"**{subject}** {thought['description']}" if subject else str(thought["description"])
 
 
 def _parts(content: Any) -> list[Record]:
-    parts = content if isinstance(content, list) else [content] if content else []
-    return [{"text": part} if isinstance(part, str) else part for part in parts]
-
-
-def _text(parts: list[Record]) -> str:
-    """The text of some parts. Those that have none are counted as omitted."""
-    return text_of([part for part in parts if part.keys() != {"thoughtSignature"}])
+    if isinstance(content, list):
+        return [{"text": part} if isinstance(part, str) else part for part in content]
+    return [] if not content else [{"text": content}] if isinstance(content, str) else [content]

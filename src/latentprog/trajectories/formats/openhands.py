@@ -112,9 +112,10 @@ def _legacy_items(events: list[Event]) -> list[Message | _Turn]:
         metadata = event.get("tool_call_metadata") or {}
         call_id = metadata.get("tool_call_id")
         arguments = event.get("args", event)
-        if arguments.get("image_urls") or kind.startswith("browse"):
-            images = arguments.get("image_urls") or (event.get("extras") or {}).get("screenshot")
-            omit("images", len(images) if isinstance(images, list) else bool(images))
+        if kind == "message":
+            omit("images", len(arguments.get("image_urls") or ()))
+        elif kind == "browse":
+            omit("images", bool((event.get("extras") or {}).get("screenshot")))
         if "action" not in event:
             items.append(observation("tool" if call_id else "user", event.get("content"), call_id))
         elif kind == "system":

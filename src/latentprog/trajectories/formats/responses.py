@@ -90,7 +90,7 @@ def _add_to_reply(conversation: Conversation, reply: Reply, item: Item, kind: st
         elif item.get("encrypted_content"):
             omit("encrypted reasoning")
     else:
-        arguments = next((item[key] for key in _ARGUMENT_KEYS if item.get(key) is not None), None)
+        arguments = next(filter(None, map(item.get, _ARGUMENT_KEYS)), None)
         name = item.get("name") or kind.removesuffix("_call")
         conversation.add_call(reply, name, arguments, item.get("call_id") or item.get("id"))
         if not item.get("call_id"):  # the server ran it, in the middle of the reply
