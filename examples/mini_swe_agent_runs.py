@@ -1,6 +1,6 @@
 """From a folder of mini-swe-agent runs and their outcomes to a report.
 
-    python examples/mini_swe_agent_runs.py runs/ runs/outcomes.csv --max-tokens 3000 --out report/
+    python examples/mini_swe_agent_runs.py runs/ --max-tokens 3000 --out report/
 
 The question is whether a model's residual stream tells, partway through a run, that the run will
 resolve its task. Unless `--model` is the model that wrote the runs, this is one model reading
@@ -19,14 +19,21 @@ from latentprog.demo import DEMO_MODEL
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="the runs, in any layout of subfolders")
-    parser.add_argument("outcomes", type=Path, help="a CSV file or a SWE-bench report")
+    parser.add_argument(
+        "outcomes",
+        type=Path,
+        nargs="?",
+        help="a CSV file, a SWE-bench report or a folder of them; by default, those with the runs",
+    )
     parser.add_argument("--model", default=DEMO_MODEL)
     parser.add_argument("--layers", type=int, nargs="+", help="by default five, evenly spaced")
     parser.add_argument("--max-tokens", type=int, default=3000, help="of each run, with its prompt")
     parser.add_argument("--out", type=Path, default=Path("mini-swe-agent-report"))
     options = parser.parse_args()
 
-    runs = lp.TrajectoryDataset.load(options.folder).with_outcomes(options.outcomes)
+    runs = lp.TrajectoryDataset.load(options.folder).with_outcomes(
+        options.outcomes or options.folder
+    )
     print(runs.summary("model").T)
 
     recorder = lp.ActivationRecorder(options.model, layers=options.layers)

@@ -87,3 +87,13 @@ def test_summary(runs):
 def test_runs_need_no_torch():
     code = "import sys, latentprog.trajectories; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_figure_says_unknown_for_runs_without_versions(runs):
+    from latentprog.plots import dataset_statistics
+
+    figure = dataset_statistics({"replayed": runs[:1], "bare": runs[1:]})
+    assert [text.get_text() for text in figure.axes[2].texts if text.get_text()] == [
+        "50%",
+        "unknown",
+    ]

@@ -1,4 +1,5 @@
 import gzip
+import json
 import os
 import pickle
 import random
@@ -88,3 +89,12 @@ def test_saving_over_the_source_loses_nothing(tmp_path, monkeypatch, name):
     assert list(map(everything, runs)) == list(map(everything, originals))
     assert list(map(everything, load(name))) == list(map(everything, changed))
     assert plain(load(name)[0].labels("edited")) == [0, 1, 1]
+
+
+@pytest.mark.parametrize("gap", ["\r\n", "\n\n"])
+def test_a_log_of_many_lines_is_read_again(tmp_path, monkeypatch, gap):
+    lines = [{"type": "user", "sessionId": "s", "message": {"content": text}} for text in "AB"]
+    (tmp_path / "log.jsonl").write_bytes(gap.join(map(json.dumps, lines)).encode("utf-8-sig"))
+    monkeypatch.setattr(loading, "MAX_RESIDENT_BYTES", 0)
+    (run,) = load(tmp_path)
+    assert (run.id, run.prompt) == ("log", "A\nB")

@@ -31,16 +31,17 @@ _OTHER_TOOLS = _words(
 _PYTHON_TOOLS = _words("execute_ipython_cell python run_ipython")
 
 _HEREDOC = re.compile(
-    r"(?<!<)<<-?\s*\\?(['\"]?)([A-Za-z_]\w*)\1(.*)\n((?:.*\n)*?)(?:\s*\2\s*$|.*\Z)", re.M
+    r"(?<!<)<<-?\s*\\?(['\"]?)([A-Za-z_]\w*)\1(.*)\n((?:.*\n)*?)(?:[ \t]*\2[ \t\r]*$|.*\Z)", re.M
 )
 _QUOTED_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:[^"\\]|\\.)*+"|(?<!\S)#[^\n]*""", re.DOTALL)
 _WRAPPED = re.compile(r"""\b(?:ba|z)?sh -\w*c\s+(['"])(.*)\1""", re.DOTALL)
+_FOLDER = r"(?:[\w./~$-]{0,200}/)?"
 # Where a program's name stands: after a separator, variables, and programs that start another.
 _PROGRAM = (
     r"(?:^|[;&|(`{\n]|-exec\s)[ \t]*+"
-    r"(?:(?:\w+=\S*|!|do|then|else|if|env|sudo|time|nohup|npx|xvfb-run|xargs(?: -\S+)*"
+    r"(?:(?:\w+=[^\s;&|]*|!|do|then|else|if|env|sudo|time|nohup|npx|xvfb-run|xargs(?: -\S+)*"
     r"|timeout(?: -\S+)* \S+|(?:uv|poetry|pipenv|hatch|conda) run(?: -n \S+)?|bundle exec)[ \t]+)*+"
-    r"(?:\S*/)?"
+    + _FOLDER
 )
 _REST = r"[^;&|\n]*"
 _CHANGES_FILES = re.compile(
@@ -52,14 +53,14 @@ _CHANGES_FILES = re.compile(
 )
 _RUNS_CODE = re.compile(rf"{_PROGRAM}(?:python[\d.]*|node)\s")
 _CODE_WRITES = re.compile(
-    r"""\bopen\([^\n]*?,\s*(?:mode=)?\\?['"](?:[wax]|r\+)|\.write_(?:text|bytes)\(|writeFile"""
+    r"""\bopen\(.{0,200}?,\s*(?:mode=)?\\?['"](?:[wax]|r\+)|\.write_(?:text|bytes)\(|writeFile"""
     r"""|inplace=True\)\s*:|\bfile_editor\(.*command\W+(?:create|str_replace|insert)"""
     r"|^(?:append_file|create_file|edit_file\w*|insert_content_at_line)\(",  # OpenHands in 2024
     re.MULTILINE,
 )
 _RUNS_TESTS = re.compile(
     rf"{_PROGRAM}(?:(?:python[\d.]*|coverage run|(?:ba)?sh)\s+"
-    r"(?:-[WX] ?\S+\s+|-\w+\s+)*+(?:\S*/)?)?"
+    rf"(?:-[WX] ?\S+\s+|-\w+\s+)*+{_FOLDER})?"
     r"(?:py\.?test|unittest|nose2|nosetests|tox|nox|trial|jest|mocha|vitest|ctest|rspec|phpunit"
     r"|run_?tests?\.(?:py|sh)|test_\w+\.py|\w+_test\.py|(?<=bin/)(?:doc)?test"
     r"|(?:manage\.py|setup\.py|django(?:-admin)?|go|cargo|dotnet|make|mvnw?|gradlew?|p?npm|yarn"

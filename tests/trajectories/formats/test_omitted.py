@@ -67,6 +67,14 @@ def test_reasoning_is_kept_under_any_name(tmp_path, fields):
     assert (run.steps[0].reasoning, run.metadata.get("omitted")) == ("R", None)
 
 
+def test_records_of_an_unknown_kind_are_counted(tmp_path):
+    (line,) = FILES["claude-code"]
+    run = load_one(tmp_path, [line, line | {"type": "oracle"}])
+    assert run.metadata["omitted"]["oracle lines"] == 1
+    run = load_one(tmp_path, FILES["gemini-cli"] | {"messages": [{"type": "oracle"}]})
+    assert run.metadata["omitted"] == {"oracle records": 1}
+
+
 def test_openhands_events(tmp_path):
     extended = SDK_MESSAGE | {"llm_message": said("user", "A"), "extended_content": [{"text": "B"}]}
     run = load_one(tmp_path, [extended, {"kind": "Condensation", "summary": "S"}])

@@ -65,8 +65,10 @@ def split_parts(content: Any) -> tuple[str, str | None, tuple[ToolCall, ...]]:
     return text_of(said), reasoning or None, tuple(calls)
 
 
-def thought_of(part: Mapping[str, Any]) -> str:
+def thought_of(part: Mapping[str, Any] | str) -> str:
     """The readable text of one block of reasoning, under any provider's name for it."""
+    if isinstance(part, str):
+        return part
     keys = ("summary",) if part.get("redacted") else ("thinking", "reasoning", "text", "summary")
     thought = text_of(next(filter(None, map(part.get, keys)), None))
     if not thought and (part.get("signature") or part.get("data") or part.get("redacted")):

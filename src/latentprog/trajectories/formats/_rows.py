@@ -43,7 +43,7 @@ def run_of_row(
 
 def _with_system(row: dict[str, Any], messages: list[Message]) -> list[Message]:
     key = next(filter(row.get, _SYSTEM_KEYS), None)
-    if key is None:
+    if key is None or not isinstance(row[key], str | list):
         return messages
     system = text_of(row[key])
     if not messages or messages[0].role != "system":

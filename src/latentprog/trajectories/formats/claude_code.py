@@ -29,8 +29,8 @@ def matches(data: Any) -> bool:
 @counts_omissions
 def to_trajectory(lines: list[Line], *, id: str) -> Trajectory | None:
     """Lines that share a message id are one step. A subagent's own file is a run too."""
-    spoken = [line for line in lines if isinstance(line.get("message"), dict)]
-    spoken = [line for line in spoken if line.get("type") in ("user", "assistant")]
+    spoken = [line for line in lines if line.get("type") in ("user", "assistant")]
+    spoken = [line for line in spoken if isinstance(line.get("message"), dict)]
     if not spoken:
         return None
     first = next((line for line in spoken if not _is_subagents(line)), spoken[0])
@@ -67,11 +67,12 @@ class _Log(Conversation):
         self.exit_status: str | None = None
         self._reply: Reply | None = None
         self._reply_id: str | None = None
-        self._steps_at: dict[str | None, int] = {}
+        self._seen: set[str] = set()
+        self._prompts: dict[str | None, int] = {}  # where each lies in `entries`, by its parent
 
     def add(self, line: Line) -> None:
         kind, uuid = line.get("type"), line.get("uuid")
-        if uuid in self._steps_at:  # a resumed session writes some lines again
+        if uuid in self._seen:  # a resumed session writes some lines again
             return
         if kind == "assistant":
             self._add_reply(line["message"], line)
@@ -83,9 +84,10 @@ class _Log(Conversation):
             self.exit_status = line.get("subtype")
         elif line.get("subtype") == "compact_boundary":
             self.compact()
+        elif isinstance(line.get("message"), dict):
+            omit(f"{kind} lines")
         if uuid:
-            inherited = self._steps_at.get(line.get("parentUuid"), self.n_steps)
-            self._steps_at[uuid] = self.n_steps if kind in ("assistant", "user") else inherited
+            self._seen.add(uuid)
 
     def _add_reply(self, message: dict[str, Any], line: Line) -> None:
         model = message.get("model")
@@ -120,7 +122,7 @@ class _Log(Conversation):
                     )
         elif not line.get("isMeta"):
             self._reply = None
-            self._go_back_to(self._steps_at.get(line.get("parentUuid"), self.n_steps))
+            self._branch(line.get("parentUuid"))
         if said:
             self.entries.append(Message("user", text_of(said)))
 
@@ -144,13 +146,13 @@ class _Log(Conversation):
         else:
             omit("attachments")
 
-    def _go_back_to(self, n_steps: int) -> None:
-        """A prompt that hangs on an earlier step takes the place of the prompt that followed it."""
-        if n_steps < self.n_steps:
-            end = [i for i, entry in enumerate(self.entries) if isinstance(entry, Reply)][n_steps]
-            while end and getattr(self.entries[end - 1], "role", None) == "user":
-                end -= 1
-            self.rewind(end)
+    def _branch(self, parent: str | None) -> None:
+        """A second prompt with the same parent takes the place of the first, and of its sequel."""
+        if parent in self._prompts:
+            self.rewind(length := self._prompts[parent])
+            self._prompts = {other: at for other, at in self._prompts.items() if at < length}
+        if parent:
+            self._prompts[parent] = len(self.entries)
 
 
 def _parts(content: Any) -> list[dict[str, Any]]:

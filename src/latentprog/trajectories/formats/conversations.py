@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from latentprog.trajectories.formats._omitted import counts_omissions
-from latentprog.trajectories.formats._parts import decoded, split_reasoning
+from latentprog.trajectories.formats._parts import decoded, split_reasoning, text_of
 from latentprog.trajectories.formats._rows import run_of_row
 from latentprog.trajectories.formats._tools import as_functions, tools_of
 from latentprog.trajectories.formats.chat_rows import messages_of
@@ -42,7 +42,9 @@ def _turns(data: Any) -> Any:
     is_row = isinstance(data, dict)
     for turns in [data.get(key) for key in _KEYS] if is_row else [data]:
         if isinstance(turns, list) and turns and isinstance(turns[0], dict):
-            if {"from", "value"} <= turns[0].keys() or (is_row and "role" in turns[0]):
+            if {"from", "value"} <= turns[0].keys() or (
+                is_row and turns[0].keys() & {"from", "role"}
+            ):
                 return turns
         elif isinstance(turns, str) and _SPEAKER_FIELD.match(turns):
             return turns
@@ -55,7 +57,7 @@ def _entry(turn: dict[str, Any]) -> dict[str, Any]:
     entry = {**turn, "role": _ROLES.get(speaker, speaker), "content": text}
     if speaker != "function_call":
         return entry
-    calls, reasoning = split_reasoning(text, None)
+    calls, reasoning = split_reasoning(text_of(text), None)
     try:
         parsed = decoded(calls)
     except ValueError:  # the calls are in tags, or the model wrote them badly

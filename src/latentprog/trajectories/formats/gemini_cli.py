@@ -12,6 +12,7 @@ from latentprog.trajectories.trajectory import Trajectory
 
 NAME = "gemini-cli"
 
+_NOTICES = ("info", "warning", "error")
 # Gemini CLI puts this in the model's mouth after a tool has returned a file.
 _MADE_UP = "Binary content received. Proceeding with analysis."
 
@@ -98,8 +99,10 @@ class _Session(Conversation):
         elif record["type"] == "user":
             if said := self._take_results(parts):
                 self.entries.append(Message("user", text_of(said)))
-        else:  # a notice for the user, unless it holds a file that a tool returned
+        elif record["type"] in _NOTICES:  # for the user, unless it holds a file from a tool
             omit("inlineData parts", sum("inlineData" in part for part in parts))
+        else:
+            omit(f"{record['type']} records")
 
     def _add_reply(self, record: Record, parts: list[Record]) -> None:
         reply, calls = self.new_reply(), record.get("toolCalls") or ()

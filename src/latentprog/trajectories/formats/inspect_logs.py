@@ -8,6 +8,7 @@ from latentprog._extras import needs_extra
 from latentprog.trajectories.formats._omitted import counts_omissions, omit
 from latentprog.trajectories.formats._parts import (
     as_context,
+    decoded,
     optional_text,
     role_of,
     small_fields,
@@ -61,13 +62,9 @@ def archived_samples(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def matches(data: Any) -> bool:
-    return (
-        isinstance(data, dict)
-        and data.get("epoch") is not None
-        and isinstance(data.get("messages"), list)
-        and "id" in data
-        and ("target" in data or "eval" in data)
-    )
+    if not isinstance(data, dict) or "epoch" not in data:
+        return False
+    return {"id", "messages"} <= data.keys() and ("target" in data or "eval" in data)
 
 
 @counts_omissions
@@ -85,7 +82,7 @@ def to_trajectory(sample: dict[str, Any], *, id: str) -> Trajectory:
     return Trajectory(
         id,
         task_id=sample["id"],
-        messages=_messages(sample["messages"], attachments),
+        messages=_messages(decoded(sample["messages"]) or [], attachments),
         tools=as_functions(_resolved(tools, attachments)),
         labels={} if verdict is None else {"resolved": verdict},
         exit_status="error" if sample.get("error") else limit and f"{limit} limit",

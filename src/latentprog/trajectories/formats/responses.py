@@ -1,7 +1,7 @@
 """Items of OpenAI's Responses API, as a row's `input` and `output` or as a bare list."""
 
 import json
-from typing import Any
+from typing import Any, TypeGuard
 
 from latentprog.trajectories.formats._conversation import Conversation, Reply
 from latentprog.trajectories.formats._omitted import counts_omissions, omit
@@ -14,19 +14,21 @@ from latentprog.trajectories.trajectory import Trajectory
 NAME = "responses"
 
 _ITEM_KEYS = ("input", "items", "messages")
+_WITHOUT_IDS = ("reasoning", "web_search_call")
 _ARGUMENT_KEYS = ("arguments", "input", "action", "operation")
 
 Item = dict[str, Any]
 
 
 def matches(data: Any) -> bool:
-    if isinstance(data, dict) and isinstance(output := data.get("output"), list):
-        return data.get("input") is not None and bool(output) and _is_item(output[0])
+    output = data.get("output") if isinstance(data, dict) and data.get("input") else None
+    if _are_items(output) and output[0].get("type"):
+        return True
+    # A chat gives every entry a role, and mini-swe-agent ends its items with one of its own.
     items = _input(data)
-    if not (isinstance(items, list) and items and _is_item(items[0]) and _is_item(items[-1])):
+    if not _are_items(items) or items[-1].get("role") == "exit":
         return False
-    # A chat gives every entry a role, and mini-swe-agent keeps whole responses among its items.
-    return items[-1].get("role") != "exit" and any(not item.get("role") for item in items)
+    return any(not item.get("role") and item.get("type") for item in items)
 
 
 @counts_omissions
@@ -49,16 +51,17 @@ def to_trajectory(data: dict[str, Any] | list[Item], *, id: str) -> Trajectory:
 def _input(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
-    items: Any = next((data[key] for key in _ITEM_KEYS if data.get(key)), [])
+    items: Any = next(filter(None, map(data.get, _ITEM_KEYS)), [])
     is_json = isinstance(items, str) and items.startswith('[{"') and '"call_id"' in items
     return decoded(items) if is_json else items
 
 
-def _is_item(item: Any) -> bool:
-    if not isinstance(item, dict):
+def _are_items(items: Any) -> TypeGuard[list[Item]]:
+    if not (isinstance(items, list) and items and isinstance(items[0], dict)):
         return False
-    kind = item.get("type")
-    return bool(item.get("role") or item.get("call_id")) or kind in ("reasoning", "web_search_call")
+    first = items[0]
+    is_item = first.get("role") or first.get("call_id") or first.get("type") in _WITHOUT_IDS
+    return bool(is_item) and isinstance(items[-1], dict)
 
 
 def add_item(conversation: Conversation, item: Item) -> None:
@@ -84,6 +87,7 @@ def add_item(conversation: Conversation, item: Item) -> None:
 def _add_to_reply(conversation: Conversation, reply: Reply, item: Item, kind: str) -> None:
     if kind == "message":
         reply.content += text_of(item.get("content"))
+        omit("field 'tool_calls'", bool(item.get("tool_calls")))
     elif kind == "reasoning":
         if parts := item.get("content") or item.get("summary"):
             reply.thoughts += [parts] if isinstance(parts, str) else [text_of([p]) for p in parts]
