@@ -66,6 +66,8 @@ def test_runs_never_take_the_reports_of_rollouts_that_were_not_loaded(tmp_path, 
     truth = plant(tmp_path, layout, 3)
     own = resolved(load(tmp_path / "runs" / "run_1"), tmp_path)
     assert own == {id[6:]: won for id, won in truth.items() if id.startswith("run_1")}
+    some = load(tmp_path / "runs").filter(lambda run: run.id != "run_1/t2/t2")
+    assert resolved(some, tmp_path) == {run.id: truth[run.id] for run in some}
     with pytest.raises(ValueError, match="None of the"):
         load(tmp_path / "runs" / "run_0").with_outcomes(tmp_path)
 

@@ -57,7 +57,7 @@ def _paired(runs: Sequence[Trajectory], paths: Sequence[Path]) -> _Found:
     layout = _Layout(runs, listed, [*folders, *(path.resolve().parent for path in named)])
     problems: list[str] = []
     reports = {_located(path): read_outcomes(path) for path in named}
-    reports |= _reports_among((f for f in listed if f.name not in layout.run_names), problems)
+    reports |= _reports_among((f for f in listed if not layout.is_run(f)), problems)
     homes = {path: layout.home_of(path) for path in reports}
     owners = layout.nearest(set(homes.values()))
     verdicts: dict[str, dict[Path, bool | None]] = defaultdict(dict)
@@ -131,17 +131,12 @@ def _located(path: Path) -> Path:
 
 
 class _Layout:
-    """Which folders hold which runs.
-
-    Attributes:
-        run_names: The names of the runs' files. Another file of such a name is a run too, though
-            it was not loaded, and its reports are its own.
-    """
+    """Which folders hold which runs."""
 
     def __init__(self, runs: Sequence[Trajectory], files: list[Path], bases: list[Path]) -> None:
         real = cache(Path.resolve)
         paths = _sources(runs, files, bases)
-        self.run_names = {path.name for path in paths}
+        self._run_names = {path.name for path in paths}
         self._tasks = {run.task_id for run in runs}
         self._folders_of: dict[str, list[Path]] = {}
         self._runs: dict[Path, list[Trajectory]] = defaultdict(list)
@@ -153,16 +148,22 @@ class _Layout:
                 self._runs[folder].append(run)
                 self._by_task[folder, run.task_id].append(run)
         loaded = {(real(path.parent), path.name) for path in paths}
-        others = [
-            f for f in files if f.name in self.run_names and (real(f.parent), f.name) not in loaded
-        ]
+        others = [f for f in files if self.is_run(f) and (real(f.parent), f.name) not in loaded]
         self._folders = {*self._runs, *(each for file in others for each in upwards(file.parent))}
-        rollouts = (file for file in others if without_suffixes(file.name) in self._tasks)
-        self._with_other_rollouts = {each for file in rollouts for each in upwards(file.parent)}
+        self._with_other_rollouts = {
+            folder
+            for file in others
+            for folder in upwards(file.parent)
+            if (folder, without_suffixes(file.name)) in self._by_task
+        }
         self._by_name: dict[str, list[Path]] = defaultdict(list)
         for folder in self._folders:
             if folder.name not in self._tasks:
                 self._by_name[folder.name].append(folder)
+
+    def is_run(self, file: Path) -> bool:
+        """Whether a file is named as runs are. One that was not loaded still has its reports."""
+        return file.name in self._run_names or ".traj" in file.suffixes
 
     def home_of(self, report: Path) -> Path:
         """The nearest folder above a report that holds runs, or the one in it that it names."""
@@ -186,7 +187,7 @@ class _Layout:
 
     def runs_under(self, home: Path, outcomes: Outcomes) -> list[Trajectory]:
         """The runs that a report may be about."""
-        if outcomes.is_report and home in self._with_other_rollouts and home in self._runs:
+        if outcomes.is_report and home in self._with_other_rollouts:
             raise ValueError(f"it may be about the rollouts in {home} that were not loaded")
         if not outcomes.alone:
             return self._runs.get(home, [])

@@ -55,6 +55,8 @@ def test_parallel_calls_with_results_between_them_are_one_step(tmp_path):
         Message("tool", "Refused.", tool_call_id="b"),
         Message("assistant", "Done."),
     )
+    load(tmp_path).save(tmp_path / "saved.jsonl")
+    assert load(tmp_path / "saved.jsonl")[0].messages == run.messages
     assert (run.id, run.model) == ("log", "m")
     assert run.metadata == {"format": "claude-code", "session_id": "s", "cwd": "/app"} | {
         "file": "log.jsonl"
