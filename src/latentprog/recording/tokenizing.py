@@ -34,6 +34,7 @@ class Codec:
                 f"{type(tokenizer).__name__} lacks. Use latentprog.recording.load_tokenizer(name)."
             )
         self.tokenizer = tokenizer
+        self.reported: set[str] = set()  # the faults of its chat template that were warned of
         # The text is split at these tokens before anything else, so what follows one of them is
         # tokenized the same whatever precedes it.
         self.separators = [
