@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import torch
 
 import latentprog as lp
 from latentprog.agents import LocalModel, Rewrite, Shell, generate_runs
@@ -71,6 +72,18 @@ def test_the_stored_ids_are_those_that_the_model_read(tmp_path, rewrites_history
         for (prompt, reply), step in zip(turns, run.tokens.steps[1:], strict=False)
     ]
     assert continues == [not rewrites_history] * 3
+
+
+def test_a_stored_run_has_the_logprob_and_entropy_of_each_token(tmp_path):
+    model = local(temperature=0.7)
+    [run] = generate(model, tmp_path)
+    for step, (prompt, reply) in zip(run.tokens.steps, run.tokens.turns(), strict=True):
+        logits = model.model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+        plain = torch.distributions.Categorical(logits=logits)
+        assert step.logprobs == pytest.approx(
+            plain.log_prob(torch.tensor(reply)).tolist(), abs=1e-4
+        )
+        assert step.entropies == pytest.approx(plain.entropy().tolist(), abs=1e-4)
 
 
 def test_every_malformed_reply_is_a_step(tmp_path):

@@ -100,6 +100,29 @@ def test_tokens_are_drawn_with_their_probabilities(temperature, top_k, top_p, ex
     assert all(expected[token] for token in counts)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_logprobs_and_entropies_are_the_models_own_whatever_the_sampling(dtype):
+    model = tiny_model().to(dtype)
+    ruled_out = torch.arange(300, 400)
+    model.lm_head.register_forward_hook(
+        lambda _, __, out: out.index_fill(-1, ruled_out, -torch.inf)
+    )
+    sampler = Sampler(model, 0.5, 5, 0.9)
+
+    def converse(seed):
+        context, prompt = RunCache(str(seed)), random_ids(5 + seed, seed).tolist()
+        prompt += sample(sampler, list(prompt), 3, context, seed)
+        return context, prompt, sample(sampler, prompt, 6, context, seed)
+
+    for context, prompt, reply in together(sampler, converse, range(3)):
+        logits = model(input_ids=torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+        plain = torch.distributions.Categorical(logits=logits.detach().double())
+        tolerance = 1e-4 if dtype == torch.float32 else 0.05
+        logprobs = plain.log_prob(torch.tensor(reply)).tolist()
+        assert context.logprobs == pytest.approx(logprobs, abs=tolerance)
+        assert context.entropies == pytest.approx(plain.entropy().tolist(), abs=tolerance)
+
+
 def test_hooks_steer_sampling_and_know_each_rows_run():
     model = tiny_model()
     sampler, seen = Sampler(model, 0, None, 1), set()

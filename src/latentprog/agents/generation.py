@@ -8,6 +8,7 @@ from latentprog._arguments import as_int, check_id, check_number, check_type
 from latentprog._files import PathLike, as_path
 from latentprog.agents.actions import Actions, Shell
 from latentprog.agents.local_model import LocalModel
+from latentprog.agents.resuming import calls_tools
 from latentprog.agents.rollout import StepCallback
 from latentprog.agents.stage import GenerationStage
 from latentprog.cluster import RayCluster, Shard
@@ -69,6 +70,7 @@ def generate_runs(
         model.for_workers() if cluster and isinstance(model, LocalModel) else model,
         {task.id: task for task in tasks if task.id in own},
         actions,
+        calls_tools(model, actions, as_path(out)),
         max_steps,
         cost_limit,
         on_step,

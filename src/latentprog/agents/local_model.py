@@ -11,6 +11,7 @@ from typing import Any, Self
 from latentprog._arguments import as_int, check_type
 from latentprog._files import PathLike
 from latentprog.agents.sampler import Sampler, sampling_filters
+from latentprog.agents.tool_calls import ToolCalling
 from latentprog.recording.handle import ModelHandle
 from latentprog.recording.loading import Tokenizer
 from latentprog.recording.models import Model, Writer
@@ -36,6 +37,8 @@ class LocalModel(Writer):
         reply_prefix: Text that every reply is made to start with. It counts as prompt.
         stop: A regular expression. A reply ends as soon as what it wrote contains a match.
         template_options: Variables for the chat template, such as `enable_thinking`.
+        tool_calls: Whether the model drives a `Shell` with its own tool calls, or with fenced
+            commands. By default it calls tools if its chat template has them in a known form.
     """
 
     def __init__(
@@ -51,9 +54,11 @@ class LocalModel(Writer):
         reply_prefix: str = "",
         stop: str | None = None,
         template_options: Mapping[str, Any] | None = None,
+        tool_calls: bool | None = None,
     ) -> None:
         self.max_new_tokens = as_int("max_new_tokens", max_new_tokens, 1)
         check_type("stop", stop, str | None, 'one regular expression, such as "END|```"')
+        check_type("tool_calls", tool_calls, bool | None, "True, False or None")
         self._sampling = temperature, top_k, top_p
         sampling_filters(*self._sampling)  # refuses bad settings before any weights are loaded
         self._handle = ModelHandle(model)
@@ -73,6 +78,23 @@ class LocalModel(Writer):
         self.vocabulary_hash = vocabulary_hash(self.tokenizer.get_vocab())
         self._stop = None if stop is None else re.compile(stop, re.DOTALL)
         self._template_options = dict(template_options or {})
+        self.tool_calls = tool_calls
+        if tool_calls and not self._calling.response_template:
+            raise ValueError(
+                f"The tool calls of {self.name} cannot be parsed: its chat template writes none, "
+                "or in an unknown form. Set `tokenizer.response_template`, or leave out tool_calls."
+            )
+
+    @cached_property
+    def _calling(self) -> ToolCalling:
+        return ToolCalling(self.tokenizer, self._template_options)
+
+    @property
+    def calls_tools(self) -> bool:
+        """Whether the model's actions in a `Shell` are its own tool calls."""
+        if self.tool_calls is None:
+            return self._calling.is_offered and self._calling.response_template is not None
+        return self.tool_calls
 
     @property
     def model(self) -> Any:
@@ -132,8 +154,10 @@ class LocalModel(Writer):
         """Beside `writing`: each row's reply length so far. At 0 it reads the end of its prompt."""
         return self.sampler.written
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        """The text that the next reply continues."""
+    def render(self, messages: Sequence[Mapping[str, Any]], calls_tools: bool = False) -> str:
+        """The text that the next reply continues, with or without tools on offer."""
+        if calls_tools:
+            return self._calling.render(messages) + self.reply_prefix
         chat = [{"role": message["role"], "content": message["content"]} for message in messages]
         text: str = self.tokenizer.apply_chat_template(
             chat, tokenize=False, add_generation_prompt=True, **self._template_options

@@ -8,8 +8,12 @@ import latentprog.labeling.mini  # noqa: F401  (first, to silence the banner and
 from minisweagent.agents.default import DefaultAgent
 from minisweagent.config import builtin_config_dir, get_config_from_spec
 from minisweagent.exceptions import FormatError, InterruptAgentFlow
-from minisweagent.models.utils.actions_text import format_observation_messages, parse_regex_actions
-from minisweagent.models.utils.actions_toolcall import BASH_TOOL
+from minisweagent.models.utils.actions_text import parse_regex_actions
+from minisweagent.models.utils.actions_toolcall import (
+    BASH_TOOL,
+    format_toolcall_observation_messages,
+    parse_toolcall_actions,
+)
 
 __all__ = [
     "BASH_TOOL",
@@ -17,9 +21,10 @@ __all__ = [
     "FormatError",
     "InterruptAgentFlow",
     "builtin_config_dir",
-    "format_observation_messages",
+    "format_toolcall_observation_messages",
     "get_config_from_spec",
     "parse_regex_actions",
+    "parse_toolcall_actions",
 ]
 
 ChatMessage = dict[str, Any]

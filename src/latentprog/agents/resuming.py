@@ -10,12 +10,11 @@ from typing import Any
 from latentprog._provenance import as_stored, check_resumable
 from latentprog.agents.actions import Actions, Rewrite
 from latentprog.agents.local_model import LocalModel
-from latentprog.agents.rollout import templates_for
 from latentprog.agents.sampler import RunCache
 from latentprog.labeling import EnvironmentChoice, Task
 from latentprog.labeling.cache import key_of
 from latentprog.recording.origin import Origin
-from latentprog.trajectories import Trajectory
+from latentprog.trajectories import Trajectory, TrajectoryDataset
 
 # These of a served model's arguments are stored as they are, and the others only as a digest.
 SAMPLING_ARGUMENTS = ("temperature", "top_p", "top_k", "max_tokens", "reasoning_effort", "seed")
@@ -29,7 +28,20 @@ _NEWER = ("origin", "chat_template", "end_ids", "requests", "cost_limit", "works
 TOKENS_WRITTEN_AGAIN = 8
 
 
-def model_settings(model: Any, actions: Actions, max_steps: int, cost: float) -> dict[str, Any]:
+def calls_tools(model: Any, actions: Actions, folder: Path) -> bool:
+    """Whether a job's actions are tool calls. Unless it is told, it goes on as its folder began."""
+    if not isinstance(model, LocalModel):
+        return not hasattr(model.config, "action_regex")
+    if isinstance(actions, Rewrite) or not model.calls_tools:
+        return False
+    stored = None if model.tool_calls else next(folder.glob("*.jsonl.gz"), None)
+    runs = TrajectoryDataset.load(stored, progress=False) if stored else ()
+    return all("tool_calls" in run.metadata.get("generation", {}) for run in runs)
+
+
+def model_settings(
+    model: Any, actions: Actions, calls_tools: bool, max_steps: int, cost: float
+) -> dict[str, Any]:
     """What all the runs of a job share."""
     if isinstance(model, LocalModel):
         origin = model._origin
@@ -39,6 +51,8 @@ def model_settings(model: Any, actions: Actions, max_steps: int, cost: float) ->
             "chat_template": _digest(model.tokenizer.chat_template, model.vocabulary_hash),
             "end_ids": sorted(model.end_ids - {None}),
         }
+        if calls_tools:
+            settings["tool_calls"] = _digest(model._calling.response_template)
     else:
         arguments = getattr(model.config, "model_kwargs", {})
         settings = {name: arguments[name] for name in SAMPLING_ARGUMENTS if name in arguments}
@@ -47,7 +61,7 @@ def model_settings(model: Any, actions: Actions, max_steps: int, cost: float) ->
         settings |= {"model": model.config.model_name, "requests": requests, "cost_limit": cost}
     return settings | {
         "actions": type(actions).__name__,
-        "prompts": _digest(dataclasses.asdict(actions), templates_for(model, actions)),
+        "prompts": _digest(dataclasses.asdict(actions), actions.templates(calls_tools)),
         "max_steps": max_steps,
     }
 
@@ -95,7 +109,8 @@ def starts_alike(model: LocalModel, run: Trajectory) -> bool:
     assert run.tokens
     first = run.tokens.steps[0]
     opening = takewhile(lambda message: message.role != "assistant", run.messages)
-    prompt = model.encode(model.render([{"role": m.role, "content": m.content} for m in opening]))
+    chat = [{"role": m.role, "content": m.content} for m in opening]
+    prompt = model.encode(model.render(chat, "tool_calls" in run.metadata["generation"]))
     if prompt != list(first.added) and "strftime_now" not in str(model.tokenizer.chat_template):
         return False
     wanted = list(first.generated[:TOKENS_WRITTEN_AGAIN])

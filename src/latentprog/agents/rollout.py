@@ -34,13 +34,14 @@ class Rollout(DefaultAgent):
         model: Any,
         workspace: Workspace,
         actions: Actions,
+        calls_tools: bool,
         metadata: dict[str, Any],
         on_step: StepCallback | None,
         **limits: Any,
     ) -> None:
-        templates = templates_for(model, actions)
+        templates = actions.templates(calls_tools)
         super().__init__(
-            _model_for_run(model, run_id, templates),
+            _model_for_run(model, run_id, templates, calls_tools),
             SnapshottingEnvironment(workspace),
             system_template=templates["system_template"],
             instance_template=templates["instance_template"],
@@ -109,24 +110,17 @@ class Rollout(DefaultAgent):
 
     def _trajectory(self) -> Trajectory:
         run = to_trajectory(self.serialize(), id=self._id, task_id=self._workspace.task.id)
-        return run.replace(
-            versions=self.env.versions,
-            tokens=self._served.log.tokens
-            if self._served
-            else cast(Conversation, self.model).tokens,
-            metadata=self._metadata,
-        )
+        run = run.replace(versions=self.env.versions, metadata=self._metadata)
+        if self._served:
+            return run.replace(tokens=self._served.log.tokens)
+        conversation = cast(Conversation, self.model)
+        return run.replace(tokens=conversation.tokens, tools=conversation.tools)
 
 
-def templates_for(model: Any, actions: Actions) -> dict[str, str]:
-    """The prompts and reply format that suit a model."""
-    writes_text = isinstance(model, LocalModel) or hasattr(model.config, "action_regex")
-    return actions.templates(calls_tools=not writes_text)
-
-
-def _model_for_run(model: Any, run_id: str, templates: dict[str, str]) -> Any:
+def _model_for_run(model: Any, run_id: str, templates: dict[str, str], calls_tools: bool) -> Any:
     if isinstance(model, LocalModel):
-        return Conversation(model, run_id, ConversationConfig(model_name=model.name, **templates))
+        config = ConversationConfig(model_name=model.name, **templates)
+        return Conversation(model, run_id, config, calls_tools)
     # What the user set on their model outranks our templates. Their object stays as it is.
     unset = type(model.config).model_fields.keys() - model.config.model_fields_set
     own = copy.copy(model)

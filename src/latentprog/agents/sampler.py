@@ -24,17 +24,23 @@ from latentprog.trajectories.tokens import common_prefix_length
 
 ROW_ATTENTION = "latentprog_by_row"
 PREFILL_CHUNK = 2048
+DECIMALS = 4
 # Settings under which a layer's attention is more than a look at its own cached keys and values.
 IRREGULAR_ATTENTION = ("attention_chunk_size", "kv_lora_rank", "num_kv_shared_layers")
 
 
 @dataclass
 class RunCache:
-    """The ids that the model has read in one conversation, and its cache of them."""
+    """The ids that the model has read in one conversation, and its cache of them.
+
+    `logprobs` and `entropies` are of the latest reply's tokens, before temperature or truncation.
+    """
 
     run_id: str
     ids: list[int] = field(default_factory=list)
     cache: Any = None
+    logprobs: list[float | None] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -90,6 +96,7 @@ class Sampler:
         is_complete: Callable[[list[int]], bool],
     ) -> list[int]:
         """Continue `prompt` until `is_complete(reply)`, reusing and updating `context`."""
+        context.logprobs, context.entropies = [], []
         request = _Request(context, prompt, rng, is_complete)
         self._waiting.put(request)
         self._thread.submit(self._serve)
@@ -146,8 +153,12 @@ class Sampler:
                     "rollouts cannot share a batch. Pass workers=1."
                 )
         tokens = self._choose(logits, [request.rng.random() for request in requests])
-        for request, read, token in zip(requests, unread, tokens, strict=True):
+        for request, read, token, (logprob, entropy) in zip(
+            requests, unread, tokens, _confidence(logits, tokens), strict=True
+        ):
             request.context.ids += read
+            request.context.logprobs.append(round(logprob, DECIMALS))
+            request.context.entropies.append(round(entropy, DECIMALS))
             request.generated.append(token)
             if request.is_complete(request.generated):
                 request.reply.set_result(request.generated)
@@ -184,6 +195,15 @@ class Sampler:
         # In (0, total], so that the search never lands on a token without probability.
         thresholds = cumulative.new_tensor([[1 - draw] for draw in draws]) * cumulative[:, -1:]
         return torch.searchsorted(cumulative, thresholds)[:, 0].tolist()
+
+
+def _confidence(logits: Float[Tensor, "row vocabulary"], tokens: list[int]) -> list[list[float]]:
+    """For each row, its token's log-probability and its distribution's entropy."""
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    chosen = torch.stack([row[token] for row, token in zip(logprobs, tokens, strict=True)])
+    # A token that is ruled out adds nothing, though 0 * -inf is NaN.
+    entropies = -(logprobs.exp() * logprobs).nansum(-1)
+    return torch.stack([chosen, entropies], dim=1).tolist()
 
 
 def _attend_by_row(

@@ -42,6 +42,7 @@ class GenerationStage(Stage):
     model: Any
     tasks: dict[str, Task]
     actions: Actions
+    calls_tools: bool
     max_steps: int
     cost_limit: float
     on_step: StepCallback | None
@@ -111,7 +112,9 @@ class GenerationStage(Stage):
 
     def settings(self, _: None) -> dict[str, Any]:
         """What a resumed job must share with the stored runs, besides their tasks."""
-        return model_settings(self.model, self.actions, self.max_steps, self.cost_limit)
+        return model_settings(
+            self.model, self.actions, self.calls_tools, self.max_steps, self.cost_limit
+        )
 
     def write_again(self, run: Trajectory) -> bool:
         return starts_alike(self.model, run)
@@ -124,6 +127,7 @@ class GenerationStage(Stage):
                     self.model,
                     workspace,
                     self.actions,
+                    self.calls_tools,
                     {"generation": job.settings},
                     self.on_step,
                     step_limit=self.max_steps,
