@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Install the real parts that some tests need, into .components: a llama.cpp server with a small
-# model, Podman with two images, and quantisation libraries. It needs root, Debian and micromamba.
-# Run setup.sh first.
+# model, Podman with two images, quantisation libraries, and two agents' editors. It needs root,
+# Debian and micromamba. Run setup.sh first.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 parts=$PWD/.components
@@ -38,3 +38,8 @@ fi
 # Apart from the rest, since torchao makes every import of transformers slow and talkative.
 [ -d "$parts/quantisation" ] || .venv/bin/pip install --quiet --no-deps \
     --target "$parts/quantisation" bitsandbytes compressed-tensors loguru torchao
+
+# OpenHands' editor, without what it needs only to lint and to view documents, and Codex's program.
+[ -d "$parts/editors" ] || .venv/bin/pip install --quiet --no-deps --ignore-requires-python \
+    --target "$parts/editors" openhands-aci==0.3.3 binaryornot==0.4.4 cachetools chardet==5.2.0 \
+    charset-normalizer openai-codex-cli-bin==0.173.0

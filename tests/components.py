@@ -13,6 +13,7 @@ from urllib.request import urlopen
 import pytest
 
 PARTS = Path(__file__).parents[1] / ".components"
+EDITORS = PARTS / "editors"
 DEBIAN, BUSYBOX = "localhost/latentprog-debian", "localhost/latentprog-busybox"
 PODMAN = {"environment_class": "podman", "run_args": ["--pull=never"]}
 if (PARTS / "containers.conf").exists():

@@ -1,6 +1,7 @@
-"""Whether a command that is run again went as the run recorded."""
+"""What a run recorded of a call, and whether a command that is run again went that way."""
 
 import re
+from typing import Literal
 
 from latentprog.trajectories import Step, ToolCall
 
@@ -23,13 +24,59 @@ _READERS = re.compile(
     r"\s*(xargs +)?([ef]?grep|rg|ls|cat|head|tail|wc|sort|diff|cmp|which|test|\[|cd|echo|true|false"
     r"|git (diff|grep)|find(?!.* -(exec|delete)))(\s|$)"
 )
+# What harnesses answer in place of a call that they did not make.
+_REFUSAL = re.compile(
+    r"\s*(<tool_use_error>(InputValidationError|Blocked|Sibling tool call|Error: No such tool)"
+    r"|The user doesn't want to |Permission to use \w+ .*has been denied"
+    r"|Claude requested permission|This command requires approval|\[Operation Cancelled\]"
+    r"|(exec command|patch) rejected|failed to parse function arguments"
+    r"|(ERROR: )?Cannot execute multiple commands at once)",
+    re.DOTALL,
+)
+# Of these two, the first in an editor's answer decides. What follows may be the file's own text.
+_EDIT_OUTCOME = re.compile(
+    r"(?i)(?P<made>\bsuccess|(has been|is) (edited|updated|created)|file created|^--- |^@@ )"
+    r"|(?P<failed>error\b(?!\.\w)|\bfailed|\binvalid\b|no replacement|no edit history"
+    r"|no changes to|does not exist|not found|already exists|is required for|not an absolute path"
+    r"|is a directory|ran into|has not been read|has been modified since|matches of the string"
+    r"|unrecognized|\bdenied|\brejected)",
+    re.MULTILINE,
+)
+_PREAMBLE = re.compile(r"(?i)\A(\s*(observation|execution (output|result) of \[\w+\]):)*\s*")
+_ANSWER_HEAD = 1000
+
+
+def answer_to(step: Step, call: ToolCall) -> str | None:
+    """What a call returned, or None if the step's observations do not tell its calls apart."""
+    if answers := [m.content for m in step.observations if call.id and m.tool_call_id == call.id]:
+        return "\n".join(answers)
+    return step.output if len(step.tool_calls) == 1 else None
+
+
+def was_refused(step: Step, call: ToolCall) -> bool:
+    """Whether the harness or the user kept a call from being made."""
+    return bool(_REFUSAL.match(answer_to(step, call) or ""))
+
+
+def edit_outcome(step: Step, call: ToolCall) -> Literal["made", "failed", "unclear"]:
+    """What the run says of an edit. One of which it says nothing was made."""
+    answer = answer_to(step, call)
+    if answer is None:
+        said = {found.lastgroup for found in _EDIT_OUTCOME.finditer(step.output)}
+        return "unclear" if "failed" in said else "made"
+    # Without its paths, which may be named like an error.
+    head = re.sub(r"[\w.-]*/[\w./-]*", "", _PREAMBLE.sub("", answer[:_ANSWER_HEAD]))
+    found = _EDIT_OUTCOME.search(head)
+    if call.returncode or (found and found["failed"] and "\n" not in head[: found.start()]):
+        return "failed"
+    is_altered = re.search("[Uu]ser modified (your|the)", head)
+    return "unclear" if is_altered or (found and found["failed"]) else "made"
 
 
 def difference(step: Step, call: ToolCall, returned: int, output: str) -> str | None:
     """How a repeated command differs from its record, if it does."""
-    answers = [m.content for m in step.observations if call.id and m.tool_call_id == call.id]
-    recorded = "\n".join(answers) or step.output
-    is_own = bool(answers) or len(step.tool_calls) == 1
+    answer = answer_to(step, call)
+    recorded, is_own = answer or step.output, answer is not None
     expected = call.returncode
     if expected is None and is_own:
         stated = _STATED_CODE.findall(recorded)

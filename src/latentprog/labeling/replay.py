@@ -1,7 +1,6 @@
 """Program versions for runs that stored none: from recorded diffs, or by running the commands."""
 
 import math
-import shlex
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,19 +11,20 @@ from latentprog._files import PathLike, as_path
 from latentprog.cluster import RayCluster, Shard
 from latentprog.cluster.stage import Stage
 from latentprog.labeling.cache import Cache, key_of
-from latentprog.labeling.divergence import difference
+from latentprog.labeling.calls import Repeater, only_reads
 from latentprog.labeling.environments import EnvironmentChoice
 from latentprog.labeling.labeler import DEFAULT_WORKERS
 from latentprog.labeling.mini import Submitted
 from latentprog.labeling.pool import WorkspacePool, machine_faults
+from latentprog.labeling.shells import Shell, agent_of, shells_of
 from latentprog.labeling.snapshots import Snapshotter
+from latentprog.labeling.submissions import differences
 from latentprog.labeling.tasks import Task, tasks_of
-from latentprog.labeling.workspace import Workspace, WorkspaceError
+from latentprog.labeling.workspace import WorkspaceError
 from latentprog.trajectories import (
     E0_STEP,
     ProgramVersion,
     Step,
-    ToolCall,
     Trajectory,
     TrajectoryDataset,
 )
@@ -32,16 +32,8 @@ from latentprog.trajectories import (
 DIVERGED = "replay_diverged_at"
 """The key in a replayed run's metadata that lists the steps that went otherwise than recorded."""
 
-_READ_ONLY_TOOLS = {"finish", "submit", "think", "view"}
-_MARK = "latentprog-shell"
-_PRINT_STATE_AT_EXIT = (
-    "trap "
-    + shlex.quote(
-        rf"""{{ set +x; }} 2> /dev/null; printf '\0{_MARK}\0cd %q\n' "$PWD"; unset OLDPWD; """
-        r"export -p; declare -f; printf '\0'"
-    )
-    + " EXIT"
-)
+_RULES = 1
+"""Raise this whenever the same run could be replayed otherwise, so that no old replay is used."""
 
 
 @dataclass(frozen=True)
@@ -73,11 +65,12 @@ def replay_runs(
     shard: Shard | None = None,
     progress: bool = True,
 ) -> TrajectoryDataset:
-    """Get the runs' program versions by running their commands again, in a sandbox.
+    """Get the runs' program versions by making their commands and edits again, in a sandbox.
 
     A step diverges if a command returns another code than the run recorded, if it fails where the
-    recorded output shows no failure, or if it calls a tool that is no shell.
-    `run.metadata["replay_diverged_at"]` lists those steps.
+    recorded output shows no failure, if an edit that the run made cannot be made, or if it calls an
+    unknown tool. If the last tree is not that of `run.submission`, the first step that may have
+    changed the tree diverges. `run.metadata["replay_diverged_at"]` lists those steps.
 
     Args:
         runs: Any versions that they hold are replaced.
@@ -139,19 +132,21 @@ class _ReplayStage(Stage):
         """A run's replay, and whether its commands could be run at all."""
         if run.n_steps and not run.messages:
             raise ValueError(f"Run {run.id!r} holds no messages, so it has no commands to replay.")
-        task, steps, shells = self.task_of[run.id], run.steps, _shells(run)
+        task, steps, submission = self.task_of[run.id], run.steps, run.submission
+        agent = agent_of(run)
+        shells = shells_of(agent)
         try:
             with machine_faults():
                 record = [(step.tool_calls, step.observations) for step in steps]
-                key = key_of(self._pool.key(task), record, shells)
+                key = key_of(self._pool.key(task), record, submission, agent, _RULES)
                 if self._stored and (replay := self._stored.get(key)):
                     return replay, True
                 replays = []
-                for stays_open in shells:
+                for kept in shells:
                     with self._pool.borrow(task) as workspace:
-                        shell = _Shell(workspace, stays_open)
-                        replays.append(_replay(shell, steps))
-                    if not shell.has_carried_state:
+                        shell = Shell(workspace, kept)
+                        replays.append(_replay(shell, steps, agent, submission))
+                    if not shell.needed_more_than(shells[-1]):
                         break
         except WorkspaceError as error:
             return Replay([ProgramVersion(E0_STEP, "")], [(0, str(error))] if steps else []), False
@@ -161,60 +156,29 @@ class _ReplayStage(Stage):
         return replay, True
 
 
-class _Shell:
-    """Runs commands in fresh shells, or as if one shell stayed open for all of them."""
-
-    def __init__(self, workspace: Workspace, stays_open: bool) -> None:
-        self.workspace, self._stays_open = workspace, stays_open
-        self.has_carried_state = False
-        self._state = self._at_start = ""  # a script that restores the folder and the variables
-        if stays_open:
-            self.run("true")
-            self._at_start = self._state
-
-    def run(self, command: str) -> tuple[int, str]:
-        if self._stays_open:
-            restore = self._state if self._state != self._at_start else ""
-            self.has_carried_state |= bool(restore)
-            command = f"eval {shlex.quote(restore)} 2> /dev/null; {_PRINT_STATE_AT_EXIT}; {command}"
-        result = self.workspace.execute({"command": command})
-        output, _, state = result["output"].partition(f"\0{_MARK}\0")
-        if "\0" in state:
-            self._state = state.partition("\0")[0]
-        return result["returncode"], output
-
-
-def _shells(run: Trajectory) -> tuple[bool, ...]:
-    """Whether the run's agent kept one shell open. Both answers, where its format does not say."""
-    agent = f"{run.metadata.get('format')} {run.metadata.get('agent')}"
-    if "generation" in run.metadata or "mini-swe-agent" in agent or "program-probes" in agent:
-        return (False,)
-    return (True,) if "swe-agent" in agent or "openhands" in agent else (True, False)
-
-
-def _replay(shell: _Shell, steps: Sequence[Step]) -> Replay:
-    snapshots = Snapshotter(shell.workspace)
+def _replay(
+    shell: Shell, steps: Sequence[Step], agent: str | None, submission: str | None
+) -> Replay:
+    snapshots, repeater = Snapshotter(shell.workspace), Repeater(shell, agent)
     divergences: dict[int, str] = {}
-    for step in steps:
+    acting = [step for step in steps if not all(map(only_reads, step.tool_calls))]
+    for step in acting:
         try:
             for call in step.tool_calls:
-                if how := _run_again(shell, step, call):
+                if how := repeater.repeat(step, call):
                     divergences.setdefault(step.index, how)
         except Submitted:
             pass  # The agent did not run the rest of this step's calls either.
-        if step.tool_calls:
-            snapshots.record(step.index)
+        snapshots.record(step.index)
+    if submission and steps and not divergences and snapshots.versions[-1].patch is not None:
+        # mini-swe-agent's model writes the diff itself, of the files that it chooses.
+        is_whole = agent != "mini-swe-agent"
+        if paths := differences(shell.workspace, snapshots.e0, submission, is_whole):
+            divergences[(acting or steps)[0].index] = (
+                f"The last tree differs from the submitted diff in {paths[:5]}, and any step from "
+                "this one on may be the cause."
+            )
     return Replay(snapshots.versions, list(divergences.items()))
-
-
-def _run_again(shell: _Shell, step: Step, call: ToolCall) -> str | None:
-    """Repeat a call, and say how it differed from the record, if it did."""
-    if call.command is None:
-        mode = call.arguments.get("command") if isinstance(call.arguments, dict) else None
-        if call.name in _READ_ONLY_TOOLS or mode == "view":
-            return None
-        return f"The tool {call.name!r} is no shell, so its call could not be repeated."
-    return difference(step, call, *shell.run(call.command))
 
 
 def _likelier(one: Replay, other: Replay) -> Replay:
@@ -226,7 +190,7 @@ def _likelier(one: Replay, other: Replay) -> Replay:
     first = min((step for step, _ in made[0] ^ made[1]), default=None)
     if first is None or first >= ends[0]:
         return other
-    how = "The tree depends on whether the agent kept one shell open, which the run does not show."
+    how = "The tree depends on what the agent's shell kept, which the run does not show."
     return Replay(other.versions, [(first, how), *other.divergences])
 
 

@@ -55,17 +55,18 @@ class Snapshotter:
     `__pycache__`. git runs only inside the sandbox.
 
     Attributes:
+        e0: The id of the first tree, in the snapshots' own repository.
         versions: e0 and each version recorded since, with only `step` and `patch`.
     """
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._e0 = workspace.script(_START).decode().strip()
+        self.e0 = workspace.script(_START).decode().strip()
         self.versions = [ProgramVersion(E0_STEP, patch="")]
 
     def patch(self) -> str:
         """The git diff from e0 to the tree as it is now."""
-        diff = f"git diff --cached --binary --no-renames {self._e0}"
+        diff = f"git diff --cached --binary --no-renames {self.e0}"
         patch = self._workspace.script(f"{OWN_REPOSITORY}{_OPEN_NESTED}git add --all\n{diff}")
         if len(patch) > MAX_PATCH_BYTES:
             raise WorkspaceError(f"The patch is larger than {MAX_PATCH_BYTES >> 20} MiB.")
