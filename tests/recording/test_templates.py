@@ -215,6 +215,7 @@ def test_a_template_that_wants_arguments_as_text_gets_json(call):
     template = TEMPLATE.replace("call.function | tojson", f"call.function.name }}}} {{{{ {call}")
     found = replies(calling_run(reasoning=False), template)
     assert found[1] == 'Look.<call>bash {"command": "ls é"}</call><|end|>'
+    assert amends(template) == ("+" not in call)
 
 
 def test_a_template_that_writes_content_only_beside_its_first_call():

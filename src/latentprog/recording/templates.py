@@ -109,9 +109,8 @@ class TemplateRendering:
         }
         marked = [m | {"content": given[i]} if i in given else m for i, m in enumerate(self.chat)]
         first, last = (self._try(marked[: self.steps[step]], prompt=True) for step in (0, -1))
-        names = [
-            str(tool.get("function", tool).get("name", "")) for tool in self.options["tools"] or ()
-        ]
+        schemas = [tool for tool in self.options["tools"] or () if isinstance(tool, Mapping)]
+        names = [str(schema.get("function", schema).get("name", "")) for schema in schemas]
         if first and (lost := [name for name in names if _trace_of(name) not in first]):
             self._warn_once(
                 "tools",
@@ -308,9 +307,9 @@ class TemplateRendering:
 
 
 def amends_replies(codec: Codec, template: str | None, options: Mapping[str, Any]) -> bool:
-    """Whether a template's replies gain a stop token here, or lose markup that they repeat.
+    """Whether a template's replies differ from those of release 0.2, so that rows must not mix.
 
-    Release 0.2 did neither, so its rows under such a template must not be mixed with ours.
+    They do if they gain a stop token, lose repeated markup, or get JSON for Python's own notation.
     """
     messages = (
         Message("user", "Go."),
@@ -327,7 +326,8 @@ def amends_replies(codec: Codec, template: str | None, options: Mapping[str, Any
     )
     with suppress(ValueError):  # A template that knows no calls has shown the rest by then.
         list(rendering.turns())
-    return rendering.has_amended
+    as_mappings = rendering._try(list(Dialect().as_dicts(messages)))
+    return rendering.has_amended or (rendering.dialect.text_arguments and MARKER in as_mappings)
 
 
 def stopped_clock(date: datetime) -> str:
