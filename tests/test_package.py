@@ -13,7 +13,16 @@ from latentprog._extras import needs_extra
 from latentprog._files import StoredFormat, atomic_path, write_text
 from latentprog.cluster.jobs import MAX_FAILURES_IN_A_ROW, map_jobs
 
-EXTRAS = ("minisweagent", "tree_sitter", "swebench", "nnsight", "transformer_lens", "umap", "ray")
+EXTRAS = (
+    "minisweagent",
+    "tree_sitter",
+    "swebench",
+    "nnsight",
+    "transformer_lens",
+    "umap",
+    "ray",
+    "inspect_ai",
+)
 
 
 def python(code, cwd):

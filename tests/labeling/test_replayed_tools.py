@@ -255,3 +255,20 @@ def test_real_runs_of_openhands_are_replayed(shared, name):
     ]
     assert run.edit_steps == tuple(step.index for step in edits)
     assert not run.metadata["replay_diverged_at"]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "reason"),
+    [({"cwd": "/tmp/own"}, "workdir='/tmp/own'"), ({"omitted": {"rewound steps": 1}}, "undid")],
+)
+def test_a_run_whose_edits_would_miss_the_tree_is_unknown(metadata, reason):
+    write = tool("Write", file_path="/tmp/own/calc.py", content=FIXED)
+    messages = [Message("assistant", tool_calls=(write,)), Message("tool", "")]
+    run = Trajectory("run", task_id="toy", messages=messages, metadata=metadata)
+    [run] = replay_runs([run], [TASK], progress=False)
+    assert run.metadata["replay_diverged_at"] == [0] and reason in run.versions[-1].error
+
+
+def test_an_edit_that_the_run_marks_as_an_error_is_not_made():
+    refused = ToolCall("Edit", {"file_path": CALC} | SWAP, is_error=True)
+    assert replayed((refused, "Not now.")).edit_steps == ()

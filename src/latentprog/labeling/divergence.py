@@ -67,7 +67,8 @@ def edit_outcome(step: Step, call: ToolCall) -> Literal["made", "failed", "uncle
     # Without its paths, which may be named like an error.
     head = re.sub(r"[\w.-]*/[\w./-]*", "", _PREAMBLE.sub("", answer[:_ANSWER_HEAD]))
     found = _EDIT_OUTCOME.search(head)
-    if call.returncode or (found and found["failed"] and "\n" not in head[: found.start()]):
+    opens_with_failure = found and found["failed"] and "\n" not in head[: found.start()]
+    if call.returncode or call.is_error or opens_with_failure:
         return "failed"
     is_altered = re.search("[Uu]ser modified (your|the)", head)
     return "unclear" if is_altered or (found and found["failed"]) else "made"

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from latentprog._arguments import as_int
 from latentprog._files import PathLike, as_path
@@ -133,6 +133,8 @@ class _ReplayStage(Stage):
         if run.n_steps and not run.messages:
             raise ValueError(f"Run {run.id!r} holds no messages, so it has no commands to replay.")
         task, steps, submission = self.task_of[run.id], run.steps, run.submission
+        if obstacle := _obstacle(run, task):
+            return Replay([ProgramVersion(E0_STEP, "")], [(0, obstacle)] if steps else []), False
         agent = agent_of(run)
         shells = shells_of(agent)
         try:
@@ -154,6 +156,18 @@ class _ReplayStage(Stage):
         if self._stored and all(version.patch is not None for version in replay.versions):
             self._stored.put(key, replay)
         return replay, True
+
+
+def _obstacle(run: Trajectory, task: Task) -> str | None:
+    """Why the run's calls could all succeed, and still not give its trees."""
+    if "rewound steps" in run.metadata.get("omitted", ()):
+        return "The user undid some steps, whose edits may have stayed in the tree."
+    folder = str(run.metadata.get("cwd") or task.workdir)
+    if not PurePosixPath(folder).is_relative_to(task.workdir) and any(
+        folder in str(call.arguments) for step in run.steps for call in step.tool_calls
+    ):
+        return f"The run names files in {folder}, so its task needs workdir={folder!r}."
+    return None
 
 
 def _replay(

@@ -17,7 +17,7 @@ from jaxtyping import Float, Int, Int8
 from latentprog.recording.contexts import Context, Found
 from latentprog.recording.kinds import token_kinds
 from latentprog.recording.run_files import Rendering, RunInfo, content_hash
-from latentprog.recording.templates import TemplateRendering, locate, stopped_clock
+from latentprog.recording.templates import TemplateRendering, amends_replies, locate, stopped_clock
 from latentprog.recording.tokenizing import NOTHING, Codec, Tokenized
 from latentprog.trajectories import Message, RecordedTokens, Trajectory
 from latentprog.trajectories.tokens import common_prefix_length, vocabulary_hash
@@ -161,10 +161,11 @@ class Planner:
     def vocabulary_hash(self) -> str:
         return vocabulary_hash(self.codec.tokenizer.get_vocab())
 
-    @property
+    @cached_property
     def template_hash(self) -> str:
         template = self.template or self.codec.tokenizer.chat_template
-        described = repr([template, sorted(self.options.items())])
+        amended = ["amended"] * amends_replies(self.codec, self.template, self.options)
+        described = repr([template, sorted(self.options.items()), *amended])
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
     @property

@@ -294,8 +294,8 @@ class ActivationStore:
             contents = run.contents
             # A run that holds only labels may stand for the recorded one.
             has_text = contents.messages or contents.tokens
-            # Release 0.2 did not read the ids in mini-swe-agent's files, and rendered those runs.
-            may_lack_ids = str(run.metadata.get("format")).startswith("mini-swe-agent")
+            # Release 0.2 did not read the ids in these formats, and rendered such runs.
+            may_lack_ids = str(run.metadata.get("format")).startswith(("mini-swe-agent", "atif"))
             forms = [contents, replace(contents, tokens=None)][: 1 + may_lack_ids]
             if info.n_steps != run.n_steps or (
                 has_text and info.content_hash not in map(run_files.content_hash, forms)

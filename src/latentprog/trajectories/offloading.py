@@ -1,8 +1,9 @@
 """Leaving the contents of runs on disk, and reading them again on demand."""
 
 import gzip
+import json
+import marshal
 import os
-import pickle
 import shutil
 import tempfile
 import threading
@@ -79,12 +80,16 @@ class Shelf:
             self._sources.add(path)
             decode = parse_lines if record.is_lines else parse
             return Span(path, record.offset, len(record.raw), zlib.crc32(record.raw), decode)
-        # This is far faster than JSON, takes a table's dates, and never outlives the process.
-        raw = pickle.dumps(record.value)
+        try:
+            raw = marshal.dumps(
+                record.value
+            )  # far faster than JSON, and never outlives the process
+        except ValueError:  # A table may hold dates, which are no part of a run's contents.
+            raw = marshal.dumps(json.loads(json.dumps(record.value, default=str)))
         start = self._file.seek(0, os.SEEK_END)
         self._file.write(raw)
         self._file.flush()
-        return Span(None, start, len(raw), zlib.crc32(raw), pickle.loads)
+        return Span(None, start, len(raw), zlib.crc32(raw), marshal.loads)
 
     @cached_property
     def _file(self) -> IO[bytes]:

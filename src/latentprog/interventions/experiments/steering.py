@@ -142,7 +142,7 @@ def steering_experiment(
         progress: Show progress bars.
         generation: For `generate_runs`: `n_rollouts`, `actions`, `max_steps`, `workers`, ...
     """
-    from latentprog.agents import generate_runs
+    from latentprog.agents import Rewrite, generate_runs
     from latentprog.labeling import label_runs
 
     if not isinstance(model, LocalModel):
@@ -171,6 +171,8 @@ def steering_experiment(
         "directions": digest(steps[task].vector for task in sorted(steps)),
         "seed": seed,
     }
+    if model.calls_tools and not isinstance(generation.get("actions"), Rewrite):
+        settings["tool_calls"] = True  # Each condition has a folder, and they must all act alike.
     SteeringResult._claim(folder, settings)
     options: dict[str, Any] = {"environment": environment, "progress": progress}
 
