@@ -1,6 +1,7 @@
 """HorizonSweep as a whole: what its controls cost, how it scales, and how often it is wrong.
 
-python benchmarks/horizon.py controls | scale | null
+python benchmarks/horizon.py controls | scale | paper | null
+python benchmarks/horizon.py steps --runs-folder RUNS --folder CACHE
 """
 
 import argparse
@@ -26,13 +27,15 @@ from tests.horizon import planted
 STEPS, ROWS_A_STEP, ROLLOUTS = 50, 20, 5
 
 
-def simulated_study(path, n_runs, width, layers, properties):
-    """Runs of 50 steps and 1,000 bfloat16 rows, with text. Rows encode each label weakly."""
+def simulated_study(
+    path, n_runs, width, layers, properties, n_steps=STEPS, rows_a_step=ROWS_A_STEP
+):
+    """Runs with text and bfloat16 rows, by default 1,000. Rows encode each label weakly."""
     generator = np.random.default_rng(0)
     noise = torch.from_numpy(correlated_rows(8000, width))
     directions = noise[:properties] - noise.mean(0)
     store, runs = lp.ActivationStore.create(path), []
-    steps = np.repeat(np.arange(STEPS), ROWS_A_STEP)
+    steps = np.repeat(np.arange(n_steps), rows_a_step)
 
     def text(words):
         return " ".join(f"w{word}" for word in generator.zipf(1.3, words))
@@ -40,7 +43,7 @@ def simulated_study(path, n_runs, width, layers, properties):
     for number in range(n_runs):
         if number % ROLLOUTS == 0:
             prompt = text(400)
-        labels = np.arange(STEPS)[:, None] >= generator.geometric(0.02, properties)
+        labels = np.arange(n_steps)[:, None] >= generator.geometric(0.02, properties)
         signal = torch.from_numpy(labels[steps]).float() @ directions * (0.8 / width**0.5)
 
         def rows():
@@ -48,7 +51,7 @@ def simulated_study(path, n_runs, width, layers, properties):
             return (noise[picks].sum(0) / 2 + signal).bfloat16()  # noqa: B023
 
         store.add(f"run{number}", {layer: rows() for layer in range(layers)}, steps=steps)
-        turns = [[Message("assistant", "edit"), Message("tool", text(100))] for _ in range(STEPS)]
+        turns = [[Message("assistant", "edit"), Message("tool", text(100))] for _ in range(n_steps)]
         runs.append(
             lp.Trajectory(
                 f"run{number}",
@@ -97,6 +100,39 @@ def scale(folder, arguments):
         print(f"({total / seconds[0]:.1f}×); peak {peak:.2f} GB")
 
 
+def paper(folder, arguments):
+    """The paper's largest data set, as one row a step."""
+    if not (folder / "runs.jsonl").exists():
+        simulated_study(folder / "store", 6921, 2048, 5, 4, 52, 1)[1].save(folder / "runs.jsonl")
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        total, peak = process.submit(sweep_from_disk, folder, arguments.k_max).result()
+    print(
+        f"6,921 runs × 52 steps × 2,048 × 5 layers, 4 properties: {total / 60:.1f} min; peak {peak:.1f} GB"
+    )
+
+
+def steps(folder, arguments):
+    """Real runs, as every fifth token and as pooled steps."""
+    source = Path(arguments.runs_folder)
+    sample = lp.TrajectoryDataset.load(source).with_outcomes(source / "outcomes.csv")
+    model, sweep = "HuggingFaceTB/SmolLM2-135M-Instruct", lp.HorizonSweep(2, folds=5)
+    for name, runs, options in (
+        ("demo", lp.data.demo_runs(), {"layers": [1, 8, 16]}),
+        (source.name, sample.with_transcript_labels(), {"layers": [2, 5, 8], "dtype": "bfloat16"}),
+    ):
+        results = []
+        for rows, pool in (("tokens", None), ("steps", "step")):
+            path, recorder = folder / f"{name}-{rows}", lp.ActivationRecorder(model, **options)
+            store = recorder.record(runs, path, pool=pool, too_long="truncate")
+            seconds, result = timed(lambda: sweep.run(store, runs, progress=False))  # noqa: B023
+            size = sum(file.stat().st_size for file in path.rglob("*.safetensors"))
+            print(
+                f"{name}, {rows}: {result.source.n_rows:,} rows, {size / 1e6:.1f} MB, {seconds:.1f} s"
+            )
+            results.append(result)
+        print(results[1].compare(results[0]))
+
+
 def null(folder, arguments):
     """No look-ahead is planted, so every matched AUC at k ≥ 1 is truly 0.5."""
     found = {None: [], 5: []}
@@ -133,10 +169,11 @@ def result_shift(result):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (controls, scale, null)}
+    cases = {case.__name__: case for case in (controls, scale, paper, steps, null)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
-    parser.add_argument("--folder", type=Path, help="keep the stores of `scale` here (9 GB)")
+    parser.add_argument("--folder", type=Path, help="keep the stores here (up to 9 GB)")
+    parser.add_argument("--runs-folder", help="for `steps`: runs with an outcomes.csv")
     parser.add_argument("--k-max", type=int, default=15)
     parser.add_argument("--runs", type=int, nargs="+", default=[200, 2000], help="for `scale`")
     parser.add_argument("--seeds", type=int, default=200, help="for `null`")

@@ -1,6 +1,5 @@
-"""Rows and labels for the probe benchmarks. Labels are planted, and constant within a step."""
+"""Rows and labels for the probe benchmarks. Labels are made up, and constant within a step."""
 
-import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -8,33 +7,26 @@ import torch
 
 import latentprog as lp
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = {
+    576: ("HuggingFaceTB/SmolLM2-135M-Instruct", 16),
+    2048: ("HuggingFaceTB/SmolLM2-1.7B-Instruct", 4),
+}
+COUNTS = {576: 70_000, 2048: 72_000}
 ROWS_A_STEP = 10
 
 
-def real_rows(count, cache, runs=None):
-    """Layer 16 of SmolLM2-135M over the start of many texts, massive first tokens included.
-
-    The texts are the standard library's source files, or the transcripts in the folder `runs`.
-    """
-    path = Path(cache) / f"real-rows-{count}{f'-{Path(runs).name}' if runs else ''}.npy"
+def real_rows(width, cache, runs):
+    """A model's rows over the start of each transcript in a folder, massive tokens included."""
+    path = Path(cache) / f"real-rows-{width}-{Path(runs).name}.npy"
     if not path.exists():
-        recorder, pieces = lp.ActivationRecorder(MODEL, layers=[16]), []
-        for text in texts(runs):
-            pieces.append(recorder.capture(recorder.tokenizer.encode(text)[:700])[16].float())
-            if sum(map(len, pieces)) >= count:
-                break
+        (model, layer), pieces = MODELS[width], []
+        recorder = lp.ActivationRecorder(model, layers=[layer])
+        for run in lp.TrajectoryDataset.load(runs, progress=False):
+            text = "\n".join(message.content for message in run.messages[2:])[:6000]
+            pieces.append(recorder.capture(recorder.tokenizer.encode(text)[:700])[layer].float())
         path.parent.mkdir(parents=True, exist_ok=True)
-        np.save(path, torch.cat(pieces)[:count])
+        np.save(path, torch.cat(pieces)[: COUNTS[width]])
     return np.load(path)
-
-
-def texts(runs):
-    if runs is None:
-        sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-        return (source.read_text("utf-8")[:4000] for source in sources)
-    loaded = lp.TrajectoryDataset.load(runs, progress=False)
-    return ("\n".join(message.content for message in run.messages[2:])[:6000] for run in loaded)
 
 
 def correlated_rows(count, width, seed=0):
@@ -56,3 +48,11 @@ def planted_labels(x, targets, seed=0):
     noisy = signal + generator.logistic(size=signal.shape)
     cuts = np.diag(np.quantile(noisy, generator.uniform(0.5, 0.95, targets), axis=0))
     return np.repeat(noisy > cuts, ROWS_A_STEP, axis=0).astype(np.float32)
+
+
+def persistent_labels(x, targets, seed=0):
+    """Labels that turn to 1 at a random step and stay so, in runs of 15 steps of 40 rows."""
+    generator = np.random.default_rng(seed)
+    run, step = np.divmod(np.arange(len(x)) // 40, 15)
+    turns = generator.geometric(generator.uniform(0.03, 0.15, targets), (run[-1] + 1, targets))
+    return (step[:, None] >= turns[run]).astype(np.float32)

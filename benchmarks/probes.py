@@ -1,7 +1,8 @@
-"""LinearProbe against its peers at the same optimum.
+"""The probes against their peers, at the same optimum where there is one.
 
-    pip install --no-deps probekit
-    python benchmarks/probes.py real | wide | torch | adam | single | bootstrap | gpu
+    pip install --no-deps probekit probelab
+    python benchmarks/probes.py real | narrow | single | ridge | attention --runs RUNS
+    python benchmarks/probes.py gaussian | torch | adam | bootstrap | gpu
 
 Peers get rows that are already standardised, in float32, for free. Our time includes everything.
 """
@@ -12,8 +13,8 @@ import tempfile
 import numpy as np
 import sklearn
 import torch
-from probe_data import correlated_rows, planted_labels, real_rows
-from sklearn.linear_model import LogisticRegression
+from probe_data import correlated_rows, persistent_labels, planted_labels, real_rows
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.metrics import roc_auc_score
 from timing import print_machine, timed
 from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
@@ -89,20 +90,99 @@ def wide_problem(count=70_000):
     return Problem(x, planted_labels(x, TARGETS))
 
 
+def on_real_rows(x, samples):
+    for labels in (persistent_labels, planted_labels):
+        print(labels.__name__)
+        against_peers(Problem(x, labels(x, TARGETS)), samples)
+
+
 def real(arguments):
-    x = real_rows(70_000, arguments.cache, arguments.runs)
-    against_peers(Problem(x, planted_labels(x, TARGETS)), (6, 6, 3))
+    on_real_rows(real_rows(2048, arguments.cache, arguments.runs), (3, 2, 1))
 
 
-def wide(arguments):
-    against_peers(wide_problem(), (6, 1, 1))
+def narrow(arguments):
+    on_real_rows(real_rows(576, arguments.cache, arguments.runs), (4, 4, 4))
+
+
+def gaussian(arguments):
+    against_peers(wide_problem(), (3,))
 
 
 def single(arguments):
-    for x in (real_rows(70_000, arguments.cache), correlated_rows(70_000, 2048)):
-        for count, repeats in ((2000, 3), (70_000, 1)):
-            problem = Problem(x[:count], planted_labels(x[:count], 1))
-            against_peers(problem, (1, 1) if count * x.shape[1] < 10**8 else (1,), repeats)
+    for width in (576, 2048):
+        x = real_rows(width, arguments.cache, arguments.runs)
+        for rows, repeats in ((x[:2000], 3), (x, 1)):
+            against_peers(Problem(rows, planted_labels(rows, 1)), (1, 1), repeats)
+
+
+def ridge(arguments):
+    """scikit-learn fits all the targets at once for each l2, and validation error chooses."""
+    x, generator = real_rows(2048, arguments.cache, arguments.runs), np.random.default_rng(0)
+    z = Problem(x[:60_000], None)
+    held_out = (x[60_000:] - z.mean.astype("f4")) / z.std.astype("f4")
+    signal = np.concatenate([z.z, held_out]) @ generator.normal(size=(2048, TARGETS)).astype("f4")
+    noise = generator.normal(size=signal.shape) * np.geomspace(0.3, 30, TARGETS)
+    y, truth = np.split((signal / signal.std(0) + noise).astype("f4"), [60_000])
+    probe = lp.RidgeProbe(L2_PATH)
+    seconds, _ = timed(lambda: probe.fit(x[:60_000], y, validation=(x[60_000:], truth)), 2)
+    print(f"{TARGETS} ridge targets on 60,000 × 2,048, with l2 selection: {seconds:.1f} s")
+
+    def by_cholesky():
+        return [
+            Ridge(l2 * len(y), solver="cholesky").fit(z.z, y).predict(held_out) for l2 in L2_PATH
+        ]
+
+    def by_one_gram():  # RidgeCV has one decomposition for all, but cannot take validation rows.
+        return RidgeCV(np.multiply(L2_PATH, len(y)), alpha_per_target=True).fit(z.z, y)
+
+    elapsed, predictions = timed(by_cholesky)
+    best = np.square(np.array(predictions) - truth).sum(axis=1).argmin(axis=0)
+    theirs = np.array(predictions)[best, :, np.arange(TARGETS)].T
+    gap = np.abs(probe.predict(x[60_000:]) - theirs).mean(0) / theirs.std(0)
+    print(
+        f"  Ridge for each l2: {elapsed:.1f} s, {elapsed / seconds:.1f}×; predictions differ by {gap.max():.0e}"
+    )
+    elapsed, _ = timed(by_one_gram)
+    print(f"  RidgeCV, by leave-one-out: {elapsed:.1f} s, {elapsed / seconds:.1f}×")
+
+
+def attention(arguments):
+    """Real rows in steps of 24. In a positive step, one row is moved along the target's direction."""
+    import probelab
+
+    rows, generator = real_rows(576, arguments.cache, arguments.runs), np.random.default_rng(0)
+    rows = rows[np.linalg.norm(rows, axis=1) < 5 * np.median(np.linalg.norm(rows, axis=1))]
+    x = ((rows - rows.mean(0)) / rows.std(0))[: 2900 * 24].reshape(2900, 24, -1)
+    y = (generator.random((len(x), 64)) < 0.3).astype("f4")
+    for labels in y.T:
+        direction = generator.normal(size=x.shape[2])
+        at = np.arange(len(x)), generator.integers(24, size=len(x))
+        x[at] += labels[:, None] * direction * arguments.shift / np.linalg.norm(direction)
+    order = np.random.default_rng(1).permutation(len(x))
+    x, y = torch.from_numpy(x[order]), y[order]
+    # probelab holds out a fifth of what it is given, so both train on 1,840 steps.
+    seconds, probe = timed(
+        lambda: lp.AttentionProbe().fit(
+            x[:1840], y[:1840], validation=(x[1840:2300], y[1840:2300])
+        ),
+        2,
+    )
+    ours = lp.metrics.auc(y[2300:], probe.decision_function(x[2300:]))
+    print(
+        f"64 attention probes on 1,840 steps × 24 × 576: {seconds:.1f} s, test AUC {ours.mean():.3f}"
+    )
+    train, test = (
+        probelab.Activations.from_padded(part, torch.ones(part.shape[:2], dtype=torch.bool))
+        for part in (x[:2300], x[2300:])
+    )
+    for kind in (probelab.probes.PositionalAttention, probelab.probes.RollingAttention):
+        fits = [timed(lambda: kind(seed=0).fit(train, torch.tensor(y[:2300, t]))) for t in range(4)]  # noqa: B023
+        elapsed = np.mean([each for each, _ in fits])
+        theirs = lp.metrics.auc(y[2300:, :4], torch.stack([p.predict(test) for _, p in fits], 1))
+        print(
+            f"  {kind.__name__}: {elapsed:.1f} s a probe, {elapsed * 64 / seconds:.0f}×;", end=" "
+        )
+        print(f"test AUC {theirs.mean():.3f}, and ours on those four {ours[:4].mean():.3f}")
 
 
 def torch_lbfgs(arguments):
@@ -226,12 +306,16 @@ def gpu(arguments):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (real, wide, single, adam, bootstrap, gpu)}
+    cases = {
+        case.__name__: case
+        for case in (real, narrow, single, ridge, attention, gaussian, adam, bootstrap, gpu)
+    }
     cases["torch"] = torch_lbfgs
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=cases)
     parser.add_argument("--cache", default=f"{tempfile.gettempdir()}/latentprog-benchmarks")
     parser.add_argument("--runs", help="a folder of runs, whose text gives the real rows")
+    parser.add_argument("--shift", type=float, default=8, help="of the attention case's signal")
     parser.add_argument("--trials", type=int, default=20, help="of Adam")
     parser.add_argument("--rows", type=int, default=7_500_000, help="for the GPU case")
     parser.add_argument("--device", default="cuda", help="for the GPU case")

@@ -1,6 +1,7 @@
 """Time the recorder beside its peers, each in a process of its own.
 
     python benchmarks/recording.py long RUNS        one run, cut to --tokens
+    python benchmarks/recording.py pooled RUNS      the same with pool="step"
     python benchmarks/recording.py rollouts RUNS    every rollout of --count tasks, cut to --tokens
     python benchmarks/recording.py rewriting        30 steps whose template drops old reasoning
     python benchmarks/recording.py programs         --count short programs, pooled
@@ -24,11 +25,13 @@ from timing import print_machine, reset_peak_memory, resident_mb, timed
 
 import latentprog as lp
 from latentprog.recording import load_model, load_tokenizer
+from latentprog.recording.contexts import Found
 from latentprog.recording.planning import Planner, RowRule
 from latentprog.trajectories import Message
 
 ARMS = {
     "long": ["hooks", "nnsight", "hidden_states", "hidden_states_and_logits", "transformer_lens"],
+    "pooled": ["hooks"],
     "rollouts": ["nnsight"],
     "rewriting": ["hooks"],
     "programs": ["hooks", "nnsight", "hooks_one_at_a_time"],
@@ -55,7 +58,7 @@ def chosen_runs(args, planner, rule):
     if args.work == "rewriting":
         return [rewriting_run()]
     runs = lp.TrajectoryDataset.load(args.runs, progress=False)
-    if args.work == "long":  # the first run that has a row at its very end
+    if args.work in ("long", "pooled"):  # the first run that has a row at its very end
         ends = ((run, planner.plan(run, rule).row_positions.max(initial=0)) for run in runs)
         return [next(run for run, end in ends if end >= args.tokens - rule.stride)]
     tasks = list(runs.by_task().values())
@@ -65,19 +68,24 @@ def chosen_runs(args, planner, rule):
 def runs_job(args, model, tokenizer, folder):
     """A call that does the work, and returns a call that gives the deepest layer's rows."""
     template = FORGETFUL_TEMPLATE if args.work == "rewriting" else None
-    planner, rule = Planner(tokenizer, template, {}), RowRule(5, "auto", False, False, args.tokens)
+    pool, planner = "step" if args.work == "pooled" else None, Planner(tokenizer, template, {})
+    rule = RowRule(1 if pool else 5, "auto", False, False, args.tokens, pool)
     runs = chosen_runs(args, planner, rule)
 
     def record():
         recorder = lp.ActivationRecorder(model, tokenizer, LAYERS, chat_template=template)
         options = {"max_tokens": args.tokens, "too_long": "truncate", "progress": False}
-        store = recorder.record(runs, tempfile.mkdtemp(dir=folder), **options)
+        store = recorder.record(runs, tempfile.mkdtemp(dir=folder), pool=pool, **options)
         return lambda: torch.cat([store.rows(run.id, LAYERS[-1]) for run in runs])
 
     contexts = [context for run in runs for context in planner.plan(run, rule).contexts()]
     inputs = [(torch.tensor(c.ids[: c.positions[-1] + 1]).long(), c.positions) for c in contexts]
 
     def replay(read):
+        if pool:
+            (ids, _), spans = inputs[0], contexts[0].spans
+            sums = read(ids[None], lambda h: torch.stack([h[0, a:b].sum(0) for a, b in spans]))
+            return lambda: planner.plan(runs[0], rule).rows([Found(sums[-1][None], None)])[0]
         rows = [read(ids[None], lambda hidden, at=at: hidden[0, at])[-1] for ids, at in inputs]
         return lambda: torch.cat(rows)
 

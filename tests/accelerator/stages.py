@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 import latentprog as lp
 from latentprog.agents.sampler import RunCache, Sampler
 from latentprog.interventions.experiments.patching import losses
-from latentprog.probes import Rows, rows
+from latentprog.probes import Rows, logistic, rows
 from latentprog.recording import ResidualStream
 from tests.equivalence.samples import planted_embeddings
 from tests.horizon.planted import planted_study, sweep
@@ -106,12 +106,13 @@ def test_a_probe_reaches_the_optimum_whatever_precision_the_caller_set(make, l2,
     np.testing.assert_allclose(logits, expected, rtol=1e-4, atol=1e-3)
 
 
-def test_tensor_cores_do_the_passes_at_no_cost_in_iterations():
+def test_bfloat16_does_the_passes_at_no_cost_in_iterations(monkeypatch):
+    monkeypatch.setattr(logistic, "has_fast_bfloat16", lambda device: device.type != "cpu")
     x, y = clustered_rows()
     before = state.rounded_products if KIND == "sim" else 0
     there, here = (lp.LinearProbe(device=device).fit(x, y) for device in (FIRST, "cpu"))
     assert there.n_iter_.sum() <= 1.2 * here.n_iter_.sum()
-    assert KIND != "sim" or state.rounded_products - before > 2 * there.n_iter_.max()
+    assert KIND != "sim" or state.rounded_products - before > there.n_iter_.max()
 
 
 @pytest.mark.parametrize("kind", [lp.LinearProbe, lp.MeanDifferenceProbe])

@@ -122,7 +122,7 @@ def compute(operation, /, *args, **kwargs):
     if may_round and kind in FACTORS and values[0].dtype == torch.float32:
         factors = slice(FACTORS[kind], FACTORS[kind] + 2)
         values[factors] = map(in_tf32, values[factors])
-        state.rounded_products += 1
+    state.rounded_products += kind in FACTORS and values[0].dtype == torch.bfloat16
     result = operation(*values, **options)
     if device.type == "cpu":
         return result

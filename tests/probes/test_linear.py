@@ -14,6 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import latentprog as lp
+from latentprog.probes import logistic
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -189,17 +190,20 @@ def test_streaming_from_a_store_equals_memory(tmp_path, memory_gb):
     )
 
 
-def test_rows_past_the_budget_are_read_again_and_the_others_are_not():
+@pytest.mark.parametrize(("memory_gb", "again"), [(4e-4, [0, 1, 2, 3, 4]), (6e-4, [])])
+def test_rows_are_read_again_unless_they_fit_the_budget(memory_gb, again):
     reads = []
 
     def reader(number):
         return lambda: reads.append(number) or torch.full((1000, 25), float(number))
 
-    rows = lp.probes.Rows([reader(n) for n in range(5)], (5000, 25), memory_gb=2.5e-4, device="cpu")
+    rows = lp.probes.Rows(
+        [reader(n) for n in range(5)], (5000, 25), memory_gb=memory_gb, device="cpu"
+    )
     list(rows.blocks())
     reads.clear()
     firsts = torch.cat([block[:, 0].clone() for _, block in rows.blocks()])
-    assert reads == [2, 3, 4]
+    assert reads == again
     assert torch.equal(firsts, torch.arange(5.0).repeat_interleave(1000))
 
 
@@ -322,3 +326,27 @@ def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):
     probe.save("~/probe.safetensors")
     assert (tmp_path / "probe.safetensors").exists()
     np.testing.assert_array_equal(lp.LinearProbe.load("~/probe.safetensors").coef_, probe.coef_)
+
+
+@pytest.mark.parametrize("l2", [2e-4, 1e-2])
+@pytest.mark.parametrize("massive", [1, 300])
+def test_passes_in_bfloat16_end_at_the_exact_optimum(monkeypatch, l2, massive):
+    monkeypatch.setattr(logistic, "has_fast_bfloat16", lambda device: True)
+    dtypes, blocks = [], lp.probes.Rows.blocks
+    monkeypatch.setattr(
+        lp.probes.Rows, "blocks", lambda *a, **k: dtypes.extend(a[1:]) or blocks(*a, **k)
+    )
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(3000, 100)) @ generator.random((100, 100)) ** 8
+    y = x @ generator.normal(size=(100, 8)) + 3 * generator.logistic(size=(3000, 8)) > 1
+    x[::500] = massive * x[0]
+    probe = lp.LinearProbe(l2).fit(x, y)
+    assert probe.converged_.all() and dtypes.count(torch.bfloat16) > dtypes.count(torch.float32)
+    assert all(abs(excess_objective(probe, x, y[:, t], t)) < 1e-5 for t in range(8))
+
+
+def test_rare_tokens_do_not_slow_the_fit():
+    generator = np.random.default_rng(0)
+    tokens = generator.normal(size=(5000, 300))[generator.zipf(1.8, 20_000) % 5000]
+    probe = lp.LinearProbe().fit(tokens, generator.random((len(tokens), 2)) < 0.3)
+    assert probe.converged_.all() and probe.n_iter_.max() < 25

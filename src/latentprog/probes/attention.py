@@ -256,7 +256,7 @@ class _Training:
 def _standardisation(rows: Rows) -> tuple[Float[Tensor, " d"], Float[Tensor, " d"]]:
     """The mean row, relative to the origin, and each feature's inverse spread or else 0."""
     sums = torch.zeros(2, rows.width, dtype=widest_float(rows.device), device=rows.device)
-    for _, block in rows._convert():
+    for _, block in rows.blocks():
         sums += torch.stack([block.sum(dim=0), block.square().sum(dim=0)])
     refuse_non_finite(sums)
     mean, square = sums / rows.count

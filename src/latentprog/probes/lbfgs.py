@@ -18,6 +18,10 @@ BACKTRACK = 0.25
 MAX_CAUTION = 8
 LAST_STEP = 100  # in units of `tol`
 ROUNDING = 3e-7  # the relative error of an objective that is summed in float32
+BLUR = 1e-4  # and of one whose products are rounded
+# In units of `tol`: how far below its anchor a rounded objective is still as good as exact.
+TRUSTED_DECREASE = 1000
+MOST_STEPS_TO_ANCHOR = 30
 
 
 Index = np.ndarray | Tensor | slice
@@ -45,17 +49,24 @@ class Point(Batch):
 
 
 class Objective(Protocol):
+    is_rounding: bool
+
     def evaluate(
-        self, problems: Int[Tensor, " problem"], parameters: Float[Tensor, "problem parameter"], /
-    ) -> Point: ...
+        self,
+        problems: Int[Tensor, " problem"],
+        parameters: Float[Tensor, "problem parameter"],
+        /,
+        anchors: bool = False,
+    ) -> Point:
+        """If it `is_rounding`, it is exact only near where it was last called with `anchors`."""
 
     def precondition(
         self,
         problems: Int[Tensor, " problem"],
         point: Point,
-        vectors: Float[Tensor, "problem parameter"],
+        vectors: Float[Tensor, "*any problem parameter"],
         /,
-    ) -> Float[Tensor, "problem parameter"]:
+    ) -> Float[Tensor, "*any problem parameter"]:
         """Multiply by an approximate inverse of the Hessian at `point`."""
 
     def hidden_gap(
@@ -84,6 +95,9 @@ def minimize(
 
     A step that fails is not taken, but what it showed about the curvature is kept, so a line
     search never holds up the other problems. `on_step` hears how many problems took each step.
+
+    A problem of a rounding objective is done only near an anchor. Those that lack one get it
+    together, once half of them have slowed down.
     """
     active = torch.arange(len(point.value), device=point.value.device)
     converged = torch.zeros_like(active, dtype=torch.bool)
@@ -92,18 +106,25 @@ def minimize(
     step_size = torch.ones_like(here.gradient[:, 0])
     progress = torch.full_like(here.value, torch.inf)
     history: deque[Pair] = deque(maxlen=HISTORY)
+    at_anchor, anchored_at = torch.full_like(here.value, torch.inf), 0
     for iteration in range(max_iter + 1):
         precondition = partial(objective.precondition, active, here)
-        damping = _damping(history[-1], precondition) if history else torch.ones_like(step_size)
-        direction = -_two_loop(here.gradient, history, precondition, damping)
+        direction, damping = _two_loop(-here.gradient, history, precondition)
         promised = -vecdot(here.gradient, direction) / 2
         caution = min(1 + iteration**2 / 4, MAX_CAUTION)
         gap = promised * caution / damping + objective.hidden_gap(here, direction)
         done = (gap < tol) & (progress < LAST_STEP * tol)
+        if objective.is_rounding:
+            is_far = at_anchor[active] - here.value > TRUSTED_DECREASE * tol
+            done &= ~is_far
         converged[active], iterations[active] = done, iteration
         point[active] = here
         if iteration == max_iter or done.all():
             break
+        anchors = objective.is_rounding and (
+            iteration - anchored_at >= MOST_STEPS_TO_ANCHOR
+            or 2 * (is_far & (progress < LAST_STEP * tol)).sum() > is_far.sum()
+        )
         if done.any():
             keep = (~done).nonzero()[:, 0]
             active, here, direction = active[keep], here[keep], direction[keep]
@@ -111,13 +132,20 @@ def minimize(
             history = deque(((s[keep], y[keep], r[keep]) for s, y, r in history), maxlen=HISTORY)
 
         step = step_size[:, None] * direction
-        trial = objective.evaluate(active, here.parameters + step)
+        trial = objective.evaluate(active, here.parameters + step, anchors=bool(anchors))
         on_step(len(active))
         change = trial.gradient - here.gradient
         product = vecdot(step, change)[:, None]
-        history.append((step, change, torch.where(product > 1e-30, 1 / product, 0)))
         decrease = here.value - trial.value
+        if objective.is_rounding:  # Slopes tell a small decrease better than blurred values do.
+            by_slopes = -vecdot(step, here.gradient + trial.gradient) / 2
+            decrease = by_slopes.to(decrease).where((decrease - by_slopes).abs() < BLUR, decrease)
         accepted = decrease >= SUFFICIENT_DECREASE * step_size * promised - ROUNDING * here.value
+        if anchors:  # This change in gradient is partly the blur that is now gone.
+            at_anchor[active], anchored_at = trial.value, iteration
+            accepted |= True
+        else:
+            history.append((step, change, torch.where(product > 1e-30, 1 / product, 0)))
         here[accepted] = trial[accepted]
         progress = decrease.abs() / step_size
         step_size = torch.where(
@@ -126,26 +154,26 @@ def minimize(
     return converged, iterations
 
 
-def _damping(pair: Pair, precondition: Callable[[Tensor], Tensor]) -> Float[Tensor, " problem"]:
-    """How much to shrink the preconditioner where the last step found more curvature than it."""
-    _, change, inverse = pair
-    overshoot: Tensor = inverse[:, 0] * vecdot(change, precondition(change))
-    return overshoot.nan_to_num(1).clamp(1, 1e3).reciprocal()
-
-
 def _two_loop(
     gradient: Float[Tensor, "problem parameter"],
     history: deque[Pair],
     precondition: Callable[[Tensor], Tensor],
-    damping: Float[Tensor, " problem"],
-) -> Float[Tensor, "problem parameter"]:
-    """The inverse Hessian that the history implies, times the gradient."""
+) -> tuple[Float[Tensor, "problem parameter"], Float[Tensor, " problem"]]:
+    """The inverse Hessian that the history implies, times the gradient, and a damping.
+
+    That is how much the preconditioner is shrunk, where the last step found more curvature than it.
+    """
+    if not history:
+        return precondition(gradient), torch.ones_like(gradient[:, 0])
     vector = gradient.clone()
     shares = []
     for step, change, inverse in reversed(history):
         shares.append(inverse * vecdot(step, vector)[:, None])
         vector.addcmul_(shares[-1], change, value=-1)
-    vector = precondition(vector) * damping[:, None]
+    _, change, inverse = history[-1]
+    vector, solved = precondition(torch.stack([vector, change]))
+    damping = (inverse[:, 0] * vecdot(change, solved)).nan_to_num(1).clamp(1, 1e3).reciprocal()
+    vector *= damping[:, None]
     for (step, change, inverse), share in zip(history, reversed(shares), strict=True):
         vector.addcmul_(share - inverse * vecdot(change, vector)[:, None], step)
-    return vector
+    return vector, damping

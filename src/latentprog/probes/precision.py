@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 _lock = threading.Lock()
 _callers_settings = ExitStack()
@@ -33,24 +31,13 @@ def full_precision() -> Iterator[None]:
                 _callers_settings.close()
 
 
-@contextmanager
-def tensor_cores() -> Iterator[None]:
-    """Inside `full_precision`: let products round their factors to 11 bits, as TF32 does."""
-    # Another thread's products may need all their bits.
-    with _lock, _products("high" if len(+_depths) == 1 else "highest"):
-        yield
-
-
-def has_tensor_cores(device: torch.device) -> bool:
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether a device multiplies bfloat16 several times faster than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type not in ("cpu", "mps")
-
-
-def in_two_parts(x: Float[Tensor, "row d"]) -> Float[Tensor, "two_rows d"]:
-    """The 11 leading bits of each value, above what is left. Tensor cores keep 22 of their sum."""
-    leading = (x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32)
-    return torch.cat([leading, x - leading])
+    if device.type == "cpu":
+        return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return device.type != "mps"
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from latentprog.probes.moments import CONSTANT_VARIANCE
 from latentprog.probes.precision import full_precision
 from latentprog.probes.probe import Probe, by_target, check_same_targets
 from latentprog.probes.rows import Rows, refuse_non_finite
-from latentprog.probes.spectrum import lower_gram
+from latentprog.probes.spectrum import add_lower_gram
 
 
 @dataclass(eq=False, repr=False)
@@ -150,13 +150,10 @@ class _Sums:
         cross = self._gram.new_zeros(len(y), rows.width)
         for place, block in rows.blocks():
             cross += y[:, place] @ block
-            own = changes[place]
-            if not change[place].all():
-                block, own = block[own != 0], own[own != 0]
-            if len(own):
-                self._gram += lower_gram(block, own)
-                self._sum += own @ block
-                self._size += own.abs() @ block.square()
+            if change[place].any():
+                add_lower_gram(self._gram, block, changes[place])
+                self._sum += changes[place] @ block
+                self._size += changes[place].abs() @ block.square()
         refuse_non_finite(self._size)
         mean = self._sum / total
         covariance = torch.addr(self._gram / total, mean, mean, alpha=-1)

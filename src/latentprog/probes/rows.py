@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
+from operator import call
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -23,15 +24,14 @@ if TYPE_CHECKING:
 
 Reader = Callable[[], Float[Tensor, "row d"]]
 Block = tuple[slice, Float[Tensor, "row d"]]
-"""A place among the rows, and the rows there, in float32 and relative to `Rows.origin`."""
+"""A place among the rows, and the rows there, relative to `Rows.origin`."""
 
 # On a CPU a block stays in cache between the two products of a pass. On a GPU it fills the cores.
 CPU_BLOCK_VALUES = 2**21
 GPU_BLOCK_VALUES = 2**27
 MIN_BLOCK_WIDTH = 512  # narrow rows still bring a [target, row] block of logits
 READ_AHEAD = 4
-# The page cache already holds a store that fits, so on a CPU a second copy gains little.
-CPU_MEMORY_GB = 1.0
+CPU_MEMORY_GB = 3.0
 GPU_MEMORY_SHARE = 0.6
 VALIDATION_MEMORY_SHARE = 0.2
 
@@ -82,7 +82,7 @@ class Rows:
         readers: Each returns one piece. Pieces past the budget are read again on every pass.
         shape: The shape of all the pieces together.
         device: Where the arithmetic runs.
-        memory_gb: The budget for resident pieces.
+        memory_gb: The budget for resident pieces. A CPU keeps either all of them or none.
         steps: If each piece is a run, the step of each of its rows, for a probe that reads steps.
     """
 
@@ -104,8 +104,7 @@ class Rows:
         self._resident: list[Tensor] = []
         self._memory_gb = memory_gb
         self._origin: Tensor | None = None
-        self._converted: list[Block] = []
-        self._passes = 0
+        self._converted: dict[torch.dtype, list[Block]] = {}
 
     @classmethod
     def from_array(
@@ -172,14 +171,21 @@ class Rows:
             self._origin = head.to(torch.promote_types(head.dtype, torch.float32)).median(0).values
         return self._origin
 
-    def blocks(self) -> Iterator[Block]:
-        """One pass. Each block is read-only, and valid until the next."""
-        self._passes += 1
-        # Rows that are read again and again, and that fit, are worth converting only once.
-        if self._passes == 2 and 4 * self.count * self.width <= self._free_bytes:
-            self._converted = [(place, block.clone()) for place, block in self._convert()]
-            self._resident = []
-        return iter(self._converted or self._convert())
+    def blocks(self, dtype: torch.dtype = torch.float32, keeps: bool = False) -> Iterator[Block]:
+        """One pass. Each block is read-only, and valid until the next.
+
+        With `keeps`, many passes in this dtype are to come, so it converts only once if that fits.
+        """
+        size = dtype.itemsize * self.count * self.width
+        if keeps and dtype not in self._converted and size <= self._free_bytes:
+            self._converted[dtype] = [
+                (place, each.to(dtype, copy=True)) for place, each in self._convert()
+            ]
+            self._free_bytes -= size
+        return iter(
+            self._converted.get(dtype)
+            or ((place, each.to(dtype)) for place, each in self._convert())
+        )
 
     @full_precision()
     def logits(
@@ -241,20 +247,25 @@ class Rows:
 
     def _pieces(self) -> Iterator[Tensor]:
         """The resident pieces, then the others, read by a thread while the caller computes."""
-        waiting = deque(self._readers[len(self._resident) :])
+        waiting, budget = self._readers[len(self._resident) :], self._free_bytes
         yield from self._resident
         if not waiting:
             return
-        ahead: deque[Future[Tensor]] = deque()
+        # Short pieces are read about a block at a time, since handing one over takes as long.
+        size = max(self.block_rows * len(self._readers) // max(self.count, 1), 1)
+        groups = deque(waiting[start : start + size] for start in range(0, len(waiting), size))
+        ahead: deque[Future[list[Tensor]]] = deque()
         with ThreadPoolExecutor(1) as reader:
-            while waiting or ahead:
-                while waiting and len(ahead) < READ_AHEAD:
-                    ahead.append(reader.submit(waiting.popleft()))
-                piece = self._moved(ahead.popleft().result())
-                self._free_bytes -= piece.nbytes
-                if self._free_bytes >= 0:
-                    self._resident.append(piece)
-                yield piece
+            while groups or ahead:
+                while groups and len(ahead) < READ_AHEAD:
+                    ahead.append(reader.submit(list, map(call, groups.popleft())))
+                for piece in map(self._moved, ahead.popleft().result()):
+                    self._free_bytes -= piece.nbytes
+                    # The page cache holds what a CPU cannot, so there a part gains little.
+                    is_whole = piece.itemsize * self.count * self.width <= budget
+                    if self._free_bytes >= 0 and (is_whole or self.device.type != "cpu"):
+                        self._resident.append(piece)
+                    yield piece
 
 
 def refuse_non_finite(sums: Tensor) -> None:

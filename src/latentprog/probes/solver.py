@@ -19,11 +19,9 @@ from latentprog.probes.rows import Rows
 Solver = Literal["logistic", "ridge"]
 TOL = 3e-6
 MAX_ITER = 1000
-MOST_ROUNDED_STEPS = 150
 
-MAX_SAMPLE_VALUES = 2**27
 ALWAYS_FULL_RANK = 1024
-LOW_RANK = 128
+GRAM_ROWS_A_FEATURE = 64
 
 
 def check_solver(solver: str) -> None:
@@ -53,9 +51,10 @@ def logistic_path(
     first, copy_of = distinct(np.column_stack([labelling, path.T[fittable]]))
     solved = fittable[first]
 
-    sample_size, rank = _preconditioner_size(rows, len(solved), solver)
     on_device = rows._labelled(signs[solved], weights)
-    objective = LogisticObjective(rows, *on_device, sample_size=sample_size, rank=rank)
+    objective = LogisticObjective(
+        rows, *on_device, gram_stride=_gram_stride(rows, len(solved), solver)
+    )
     l2s = torch.tensor(path[:, solved], dtype=torch.float32, device=rows.device)
     solutions, fits = _solve_path(objective, l2s, solver, tol, max_iter, progress), []
     for l2, (parameters, converged, n_iter) in zip(path, solutions, strict=True):
@@ -91,29 +90,23 @@ def _solve_path(
         point = objective.start(l2s[0], float(l2s.min()))
         for number, l2 in enumerate(l2s, 1):
             objective.change_l2(point, l2)
-            solve = partial(minimize, objective, tol=tol, on_step=partial(report, number))
-            first_try = (
-                min(max_iter, MOST_ROUNDED_STEPS) if objective.uses_tensor_cores else max_iter
+            on_step = partial(report, number)
+            converged, n_iter = minimize(
+                objective, point, tol=tol, max_iter=max_iter, on_step=on_step
             )
-            converged, n_iter = solve(point, max_iter=first_try)
-            if first_try < max_iter and not converged.all():  # Rounding may be what holds them up.
-                objective.uses_tensor_cores = False
-                point = objective.evaluate(
-                    torch.arange(len(l2), device=l2.device), point.parameters
-                )
-                converged, more = solve(point, max_iter=max_iter - first_try)
-                n_iter += more
             yield point.parameters, converged, n_iter
 
 
-def _preconditioner_size(rows: Rows, targets: int, solver: Solver) -> tuple[int, int]:
-    """How many rows and eigenvectors to use, so that they cost a few iterations at most."""
+def _gram_stride(rows: Rows, targets: int, solver: Solver) -> int | None:
+    """Every how many rows enter the covariance, or None if decomposing it would not pay.
+
+    Real rows hold rare tokens, each with a direction of its own. A sample that misses those takes
+    five times the iterations, so rows are left out only where there are very many.
+    """
     width = rows.width
-    most_rows = max(MAX_SAMPLE_VALUES // width, 4 * width)
-    if solver == "ridge":
-        return most_rows, width
     # Below about ten targets, reading the rows takes longer than the arithmetic.
     iteration_flops = 4 * rows.count * width * max(targets, 10)
-    sample_size = min(max(4 * rows.count * max(targets, 100) // width, 8 * width), most_rows)
-    eigh_pays = width <= ALWAYS_FULL_RANK or 10 * width**3 < 50 * iteration_flops
-    return sample_size, width if eigh_pays else LOW_RANK
+    if solver != "ridge" and width > ALWAYS_FULL_RANK and 10 * width**3 > 50 * iteration_flops:
+        return None
+    enough = max(GRAM_ROWS_A_FEATURE * width, 2 * iteration_flops // width**2)
+    return max(rows.count // enough, 1)
