@@ -106,9 +106,7 @@ def paper(folder, arguments):
         simulated_study(folder / "store", 6921, 2048, 5, 4, 52, 1)[1].save(folder / "runs.jsonl")
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         total, peak = process.submit(sweep_from_disk, folder, arguments.k_max).result()
-    print(
-        f"6,921 runs × 52 steps × 2,048 × 5 layers, 4 properties: {total / 60:.1f} min; peak {peak:.1f} GB"
-    )
+    print(f"6,921 runs × 52 steps × 2,048, five layers: {total / 60:.1f} min; peak {peak:.1f} GB")
 
 
 def steps(folder, arguments):
@@ -127,7 +125,7 @@ def steps(folder, arguments):
             seconds, result = timed(lambda: sweep.run(store, runs, progress=False))  # noqa: B023
             size = sum(file.stat().st_size for file in path.rglob("*.safetensors"))
             print(
-                f"{name}, {rows}: {result.source.n_rows:,} rows, {size / 1e6:.1f} MB, {seconds:.1f} s"
+                f"{path.name}: {result.source.n_rows:,} rows, {size / 1e6:.1f} MB, {seconds:.1f} s"
             )
             results.append(result)
         print(results[1].compare(results[0]))

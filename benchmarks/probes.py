@@ -9,6 +9,7 @@ Peers get rows that are already standardised, in float32, for free. Our time inc
 
 import argparse
 import tempfile
+from functools import partial
 
 import numpy as np
 import sklearn
@@ -139,15 +140,14 @@ def ridge(arguments):
     best = np.square(np.array(predictions) - truth).sum(axis=1).argmin(axis=0)
     theirs = np.array(predictions)[best, :, np.arange(TARGETS)].T
     gap = np.abs(probe.predict(x[60_000:]) - theirs).mean(0) / theirs.std(0)
-    print(
-        f"  Ridge for each l2: {elapsed:.1f} s, {elapsed / seconds:.1f}×; predictions differ by {gap.max():.0e}"
-    )
+    print(f"  Ridge for each l2: {elapsed:.1f} s, {elapsed / seconds:.1f}×", end="")
+    print(f"; predictions differ by at most {gap.max():.0e} of their spread")
     elapsed, _ = timed(by_one_gram)
     print(f"  RidgeCV, by leave-one-out: {elapsed:.1f} s, {elapsed / seconds:.1f}×")
 
 
 def attention(arguments):
-    """Real rows in steps of 24. In a positive step, one row is moved along the target's direction."""
+    """Real rows in steps of 24. In a positive step, one row moves along the target's direction."""
     import probelab
 
     rows, generator = real_rows(576, arguments.cache, arguments.runs), np.random.default_rng(0)
@@ -168,15 +168,15 @@ def attention(arguments):
         2,
     )
     ours = lp.metrics.auc(y[2300:], probe.decision_function(x[2300:]))
-    print(
-        f"64 attention probes on 1,840 steps × 24 × 576: {seconds:.1f} s, test AUC {ours.mean():.3f}"
-    )
+    print(f"64 probes on 1,840 steps × 24 × 576: {seconds:.1f} s, test AUC {ours.mean():.3f}")
     train, test = (
         probelab.Activations.from_padded(part, torch.ones(part.shape[:2], dtype=torch.bool))
         for part in (x[:2300], x[2300:])
     )
     for kind in (probelab.probes.PositionalAttention, probelab.probes.RollingAttention):
-        fits = [timed(lambda: kind(seed=0).fit(train, torch.tensor(y[:2300, t]))) for t in range(4)]  # noqa: B023
+        fits = [
+            timed(partial(kind(seed=0).fit, train, torch.tensor(y[:2300, t]))) for t in range(4)
+        ]
         elapsed = np.mean([each for each, _ in fits])
         theirs = lp.metrics.auc(y[2300:, :4], torch.stack([p.predict(test) for _, p in fits], 1))
         print(
@@ -315,7 +315,7 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="+", choices=cases)
     parser.add_argument("--cache", default=f"{tempfile.gettempdir()}/latentprog-benchmarks")
     parser.add_argument("--runs", help="a folder of runs, whose text gives the real rows")
-    parser.add_argument("--shift", type=float, default=8, help="of the attention case's signal")
+    parser.add_argument("--shift", type=float, default=3, help="of the attention case's signal")
     parser.add_argument("--trials", type=int, default=20, help="of Adam")
     parser.add_argument("--rows", type=int, default=7_500_000, help="for the GPU case")
     parser.add_argument("--device", default="cuda", help="for the GPU case")

@@ -22,6 +22,8 @@ from latentprog.recording import ResidualStream
 from tests.equivalence.samples import planted_embeddings
 from tests.horizon.planted import planted_study, sweep
 from tests.interventions.samples import GREEDY, fitted_probe
+from tests.interventions.test_sites_and_steps import attending
+from tests.probes.test_attention import bursts
 from tests.probes.test_linear import excess_objective, massive_offset, massive_rows
 from tests.recording.tiny import (
     FAMILIES,
@@ -172,6 +174,38 @@ def test_a_store_begun_on_the_cpu_goes_on_there(model, tmp_path, any_floats):
     assert_close(store.rows("r2", 4), expected.rows("r2", 4), 1e-4)
     means = [r.pool([IDS, IDS[:50]], [[(1, 9)], [(2, 30)]], progress=False) for r in recorders]
     assert_close(*means, 1e-4)
+
+
+def test_pooled_rows_and_log_probabilities(model, tmp_path, any_floats):
+    runs = [tiny_run(f"r{n}", reasoning=True) for n in range(2)]
+    here, there = (
+        lp.ActivationRecorder(each, TOKENIZER, [1, 3], site="mlp").record(
+            runs, tmp_path / name, pool="step", logprobs=True, progress=False
+        )
+        for name, each in (("cpu", tiny_model()), ("device", model))
+    )
+    assert_close(there.rows("r1", 3), here.rows("r1", 3), 1e-4)
+    np.testing.assert_allclose(there.logprobs("r1"), here.logprobs("r1"), atol=1e-3)
+
+
+def test_attention_and_ridge_probes(any_floats):
+    x, y, _ = bursts([20, 4], tokens=6)
+    there, here = (lp.AttentionProbe(2, epochs=5, device=d).fit(x, y) for d in (FIRST, "cpu"))
+    np.testing.assert_allclose(there.decision_function(x), here.decision_function(x), atol=0.02)
+    x, y = clustered_rows(600, 32)
+    y[:100, 0] = np.nan
+    there, here = (lp.RidgeProbe(device=device).fit(x, y) for device in (FIRST, "cpu"))
+    np.testing.assert_allclose(there.predict(x), here.predict(x), atol=1e-3)
+
+
+def test_an_attention_probe_runs_live(model, any_floats):
+    found = []
+    for each in (tiny_model(), model):
+        with lp.Monitor(each, attending(2)) as monitor:
+            for _ in range(2):
+                each.generate(IDS[None, :9].to(each.device), **GREEDY)
+        found.append(monitor.scores)
+    np.testing.assert_allclose(*found, atol=1e-3)
 
 
 def test_recording_waits_for_each_pass_and_not_for_each_row():

@@ -7,7 +7,9 @@ import pandas as pd
 import pytest
 from markupsafe import Markup
 
+import latentprog as lp
 from latentprog.plots import page as pages
+from tests.horizon.planted import sparse_study, sweep
 from tests.plots.samples import AWKWARD, rows_of, swept, with_transcripts
 
 MARKUP = [
@@ -141,6 +143,17 @@ def test_a_run_without_text_shows_its_rows_as_cells(page, result):
     page.select_option("#run", index=2)
     values = [p for step in result.examples[2].steps for p in step.probabilities["solved"]]
     assert each(page, ".cells span", "Number(e.title)") == values
+
+
+def test_the_viewer_shades_the_tokens_that_a_probe_attended_to(browser, tmp_path):
+    study = sparse_study(tmp_path / "store", 0, tasks=20)
+    result = sweep(*study, 0, probe=lp.AttentionProbe(epochs=4), baselines=False, matched=False)
+    page = browser.new_page()
+    page.goto(result.report(tmp_path / "report.html").as_uri())
+    shares = [share for step in result.examples[0].steps for share in step.attention["solved"]]
+    assert each(page, ".cells span", "e.title") == [f"attention {share:.3f}" for share in shares]
+    assert "attention" in page.text_content("#legend")
+    assert len(re.findall("M", page.get_attribute("#rows", "d"))) == 8
 
 
 def test_the_policy_stops_a_script_that_got_into_a_page(browser, tmp_path):

@@ -12,8 +12,8 @@ from torch import Tensor
 from latentprog.probes.precision import full_precision
 from latentprog.probes.rows import Rows, refuse_non_finite
 
-# Runs are taken together until they hold this many blocks of rows.
-MOST_BLOCKS = 8
+# Runs are taken together until they hold this many values, or fill a GPU's block.
+BATCH_VALUES = 2**24
 
 
 class Layout(NamedTuple):
@@ -63,10 +63,11 @@ class Runs:
 
     def batches(self, order: Sequence[int], most_steps: float = np.inf) -> Iterator[list[int]]:
         batch, steps, rows = [], 0, 0
+        most_rows = max(BATCH_VALUES // self.rows.width, self.rows.block_rows)
         for run in order:
             batch.append(run)
             steps, rows = steps + len(self.lengths[run]), rows + self.lengths[run].sum()
-            if steps >= most_steps or rows >= MOST_BLOCKS * self.rows.block_rows:
+            if steps >= most_steps or rows >= most_rows:
                 yield batch
                 batch, steps, rows = [], 0, 0
         if batch:

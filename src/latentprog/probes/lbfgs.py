@@ -18,9 +18,10 @@ BACKTRACK = 0.25
 MAX_CAUTION = 8
 LAST_STEP = 100  # in units of `tol`
 ROUNDING = 3e-7  # the relative error of an objective that is summed in float32
-BLUR = 1e-4  # and of one whose products are rounded
-# In units of `tol`: how far below its anchor a rounded objective is still as good as exact.
-TRUSTED_DECREASE = 1000
+BLUR = 1e-4  # the error of one whose products are rounded
+# In units of `tol`: how far below its anchor a rounded objective is still as good as exact, and
+# the progress at which the rest of the way is likely to be shorter than that.
+TRUSTED_DECREASE, SLOW_STEP = 1000, 300
 MOST_STEPS_TO_ANCHOR = 30
 
 
@@ -123,7 +124,7 @@ def minimize(
             break
         anchors = objective.is_rounding and (
             iteration - anchored_at >= MOST_STEPS_TO_ANCHOR
-            or 2 * (is_far & (progress < LAST_STEP * tol)).sum() > is_far.sum()
+            or 2 * (is_far & (progress < SLOW_STEP * tol)).sum() > is_far.sum()
         )
         if done.any():
             keep = (~done).nonzero()[:, 0]
@@ -141,11 +142,10 @@ def minimize(
             by_slopes = -vecdot(step, here.gradient + trial.gradient) / 2
             decrease = by_slopes.to(decrease).where((decrease - by_slopes).abs() < BLUR, decrease)
         accepted = decrease >= SUFFICIENT_DECREASE * step_size * promised - ROUNDING * here.value
-        if anchors:  # This change in gradient is partly the blur that is now gone.
+        if anchors:
             at_anchor[active], anchored_at = trial.value, iteration
-            accepted |= True
-        else:
-            history.append((step, change, torch.where(product > 1e-30, 1 / product, 0)))
+            accepted |= decrease > -BLUR
+        history.append((step, change, torch.where(product > 1e-30, 1 / product, 0)))
         here[accepted] = trial[accepted]
         progress = decrease.abs() / step_size
         step_size = torch.where(

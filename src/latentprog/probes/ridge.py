@@ -150,10 +150,14 @@ class _Sums:
         cross = self._gram.new_zeros(len(y), rows.width)
         for place, block in rows.blocks():
             cross += y[:, place] @ block
-            if change[place].any():
-                add_lower_gram(self._gram, block, changes[place])
-                self._sum += changes[place] @ block
-                self._size += changes[place].abs() @ block.square()
+            own = changes[place]
+            if not change[place].all():
+                changed = np.flatnonzero(change[place])
+                block, own = block[changed], own[changed]
+            if len(own):
+                add_lower_gram(self._gram, block, own)
+                self._sum += own @ block
+                self._size += own.abs() @ block.square()
         refuse_non_finite(self._size)
         mean = self._sum / total
         covariance = torch.addr(self._gram / total, mean, mean, alpha=-1)

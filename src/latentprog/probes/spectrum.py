@@ -57,8 +57,6 @@ def add_lower_gram(
     gram: Float[Tensor, "d d"], x: Float[Tensor, "row d"], weights: Float[Tensor, " row"]
 ) -> None:
     """Add the lower triangle of xᵀ·diag(weights)·x: all that a solver reads, for half the work."""
-    if not weights.all():
-        x, weights = x[weights != 0], weights[weights != 0]
     for start in range(0, x.shape[1], GRAM_PANEL):
         panel = slice(start, start + GRAM_PANEL)
         gram[start:, panel] += x[:, start:].T @ (x[:, panel] * weights[:, None])
