@@ -26,7 +26,8 @@ from timing import print_machine, reset_peak_memory, resident_mb, timed
 import latentprog as lp
 from latentprog.recording import load_model, load_tokenizer
 from latentprog.recording.contexts import Found
-from latentprog.recording.planning import Planner, RowRule
+from latentprog.recording.planning import Planner
+from latentprog.recording.plans import RowRule
 from latentprog.trajectories import Message
 
 ARMS = {

@@ -22,7 +22,8 @@ from latentprog.horizon.observer import observer_inputs
 from latentprog.horizon.row_choice import ChosenRows
 from latentprog.horizon.text import Documents
 from latentprog.horizon.timeline import Timeline
-from latentprog.recording.planning import Planner, RowRule
+from latentprog.recording.planning import Planner
+from latentprog.recording.plans import RowRule
 
 RULE = RowRule(stride=5, tokens="auto", visible_only=False, drop_reasoning=False, max_tokens=None)
 

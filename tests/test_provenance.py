@@ -8,7 +8,7 @@ import pytest
 
 import latentprog as lp
 from latentprog._provenance import check_resumable, is_same_model
-from latentprog.recording.planning import RowRule
+from latentprog.recording.plans import RowRule
 from latentprog.recording.settings import OPTION_DEFAULTS
 from tests.recording.tiny import tiny_model, tiny_run, tiny_tokenizer
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import BloomConfig, BloomForCausalLM, OPTConfig, OPTForCausalLM
 
 import latentprog as lp
 from latentprog.recording import confidence
@@ -12,6 +13,7 @@ from latentprog.trajectories import Message, ToolCall
 from tests.recording.test_recorder import LAYERS, TOKENIZER, record, spelled_turns
 from tests.recording.tiny import (
     FAMILIES,
+    SHAPE,
     assert_close,
     count_tokens,
     random_ids,
@@ -195,3 +197,15 @@ def test_rows_from_elsewhere_may_bring_their_kinds_and_site(tmp_path):
     for kinds in (["content"], ["content", "thought"]):
         with pytest.raises(ValueError, match="'bad'"):
             store.add("bad", rows, steps=[0, 0], kinds=kinds)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (BloomForCausalLM(BloomConfig(**SHAPE)), "adds the residual stream"),
+        (OPTForCausalLM(OPTConfig(**SHAPE, ffn_dim=48)), "no single mlp"),
+    ],
+)
+def test_a_block_without_such_a_site_is_refused(model, message):
+    with pytest.raises(ValueError, match=message):
+        lp.ActivationRecorder(model, TOKENIZER, [1], site="mlp")

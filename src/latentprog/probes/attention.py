@@ -15,9 +15,9 @@ from latentprog._files import StoredFormat
 from latentprog._progress import delayed_bar
 from latentprog.metrics.inputs import Values, widest_float
 from latentprog.probes.attending import Layout, Runs, attend, over_window, row_shares
+from latentprog.probes.classifier import Classifier
 from latentprog.probes.fits import AttentionFit, Candidates, Fit, l2_path
 from latentprog.probes.labels import Signs, distinct, has_both_classes
-from latentprog.probes.linear import Classifier
 from latentprog.probes.moments import CONSTANT_VARIANCE
 from latentprog.probes.precision import full_precision
 from latentprog.probes.probe import Probe

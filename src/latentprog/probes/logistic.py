@@ -67,10 +67,10 @@ class LogisticObjective:
         self.is_rounding = False
         self._label_covariance = moments.label_covariance * self._scale
 
-        spare = (0.5 - moments.prevalence).float()[
+        off_half = (0.5 - moments.prevalence).float()[:, None]
+        self._gradient_at_zero = (off_half * self._mean - moments.label_covariance) * self._total[
             :, None
-        ] * moments.mean - moments.label_covariance
-        self._gradient_at_zero = spare * self._total[:, None]
+        ]
 
         sample, usage = moments.sample, moments.sample_weights
         sample -= usage @ sample

@@ -17,16 +17,11 @@ from torch import nn
 
 from latentprog._sites import Site, check_site
 from latentprog.recording.fingerprints import fingerprint
+from latentprog.recording.parts import part_of
 
 Hidden = Float[torch.Tensor, "batch token d"]
 Hook = Callable[[Hidden], Hidden | None]
 """Reads a layer's hidden state. It returns a replacement, or None to leave the state alone."""
-
-# What transformers' families call a block's parts.
-PART_NAMES = {
-    "attention": ("self_attn", "attn", "attention", "self_attention", "linear_attn"),
-    "mlp": ("mlp", "feed_forward", "ffn", "block_sparse_moe", "shared_mlp"),
-}
 
 _is_examining = ContextVar("is_examining", default=False)
 _edits: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
@@ -229,21 +224,9 @@ class ResidualStream:
     def _module_at(self, layer: int, site: Site) -> nn.Module:
         """The module whose output is a layer's state at a site."""
         block = self.blocks[layer - 1]
-        if site == "residual":
-            return block
-        block = getattr(block, "original_component", block)  # inside a TransformerBridge's
-        parts = {part for name, part in block.named_children() if name in PART_NAMES[site]}
-        if len(parts) != 1:
-            raise ValueError(
-                f"Block {layer} of {self.name} has no single {site} module among "
-                f"{[name for name, _ in block.named_children()]}. Choose another layer or site."
-            )
-        if "residual" in inspect.signature((part := parts.pop()).forward).parameters:
-            raise ValueError(
-                f"The {site} modules of {self.name} add the residual stream to their own output, "
-                'so that site cannot be read. Use site="residual".'
-            )
-        return part
+        return (
+            block if site == "residual" else part_of(block, site, f"Block {layer} of {self.name}")
+        )
 
     @contextmanager
     def hooks(

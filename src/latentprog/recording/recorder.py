@@ -22,7 +22,8 @@ from latentprog.recording.handle import ModelHandle
 from latentprog.recording.loading import Tokenizer
 from latentprog.recording.models import Model, ResidualStream
 from latentprog.recording.origin import Origin
-from latentprog.recording.planning import Planner, Pool, RowRule, TokenSource
+from latentprog.recording.planning import Planner
+from latentprog.recording.plans import Pool, RowRule, TokenSource
 from latentprog.recording.pooling import span_means
 from latentprog.recording.prefixes import read_contexts
 from latentprog.recording.stage import RecordingStage, TooLong

@@ -30,7 +30,8 @@ from latentprog.recording.contexts import Context, Found
 from latentprog.recording.forward import ChunkSize, Forward
 from latentprog.recording.handle import ModelHandle
 from latentprog.recording.origin import N_TOKENS, Origin, disagreement
-from latentprog.recording.planning import Plan, Planner, RowRule
+from latentprog.recording.planning import Planner
+from latentprog.recording.plans import Plan, RowRule
 from latentprog.recording.prefixes import read_contexts
 from latentprog.recording.run_files import DamagedFileError, RunInfo
 from latentprog.recording.settings import SETTINGS_FILE, StoreSettings
