@@ -345,6 +345,19 @@ def test_passes_in_bfloat16_end_at_the_exact_optimum(monkeypatch, l2, massive):
     assert all(abs(excess_objective(probe, x, y[:, t], t)) < 1e-5 for t in range(8))
 
 
+@pytest.mark.parametrize("l2", [1, 0.1, 1e-3])
+@pytest.mark.parametrize("texts", [5, 60])
+def test_repeated_rows_converge_though_their_rounding_does_not_cancel(monkeypatch, l2, texts):
+    monkeypatch.setattr(logistic, "has_fast_bfloat16", lambda device: True)
+    generator = np.random.default_rng(texts)
+    text = generator.integers(texts, size=1500)
+    x = (generator.random((texts, 200)) * (generator.random((texts, 200)) < 0.3))[text]
+    y = generator.random((1500, 16)) < generator.beta(1, 0.5, (texts, 16))[text]
+    probe = lp.LinearProbe(l2).fit(x, y)
+    assert probe.converged_.all() and probe.n_iter_.max() < 100
+    assert all(abs(excess_objective(probe, x, y[:, t], t)) < 1e-5 for t in range(16))
+
+
 def test_rare_tokens_do_not_slow_the_fit():
     generator = np.random.default_rng(0)
     tokens = generator.normal(size=(5000, 300))[generator.zipf(1.8, 20_000) % 5000]

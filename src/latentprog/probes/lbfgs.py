@@ -142,12 +142,12 @@ def minimize(
             by_slopes = -vecdot(step, here.gradient + trial.gradient) / 2
             decrease = by_slopes.to(decrease).where((decrease - by_slopes).abs() < BLUR, decrease)
         accepted = decrease >= SUFFICIENT_DECREASE * step_size * promised - ROUNDING * here.value
-        if anchors:
+        progress = decrease.abs() / step_size
+        if anchors:  # Values from before an anchor cannot be compared with those after it.
             at_anchor[active], anchored_at = trial.value, iteration
-            accepted |= decrease > -BLUR
+            accepted[:], step_size[:] = True, 1
         history.append((step, change, torch.where(product > 1e-30, 1 / product, 0)))
         here[accepted] = trial[accepted]
-        progress = decrease.abs() / step_size
         step_size = torch.where(
             accepted, (step_size / BACKTRACK).clamp(max=1), step_size * BACKTRACK
         )
