@@ -102,6 +102,7 @@ class Rows:
         self.read_from = ReadFrom()
         self._readers = readers
         self._resident: list[Tensor] = []
+        self._unfilled: Tensor | None = None
         self._memory_gb = memory_gb
         self._origin: Tensor | None = None
         self._converted: dict[torch.dtype, list[Block]] = {}
@@ -178,9 +179,8 @@ class Rows:
         """
         size = dtype.itemsize * self.count * self.width
         if keeps and dtype not in self._converted and size <= self._free_bytes:
-            self._converted[dtype] = [
-                (place, each.to(dtype, copy=True)) for place, each in self._convert()
-            ]
+            room = self._room(dtype)
+            self._converted[dtype] = [(at, room[at].copy_(each)) for at, each in self._convert()]
             self._free_bytes -= size
         return iter(
             self._converted.get(dtype)
@@ -226,6 +226,23 @@ class Rows:
             piece = piece.to(widest_float(self.device))
         return piece.to(self.device)
 
+    def _room(self, dtype: torch.dtype) -> Tensor:
+        """One allocation for all the rows. The system never gets thousands of small ones back."""
+        return torch.empty(self.count, self.width, dtype=dtype, device=self.device)
+
+    def _keep(self, piece: Tensor, budget: float) -> None:
+        is_whole = piece.itemsize * self.count * self.width <= budget
+        if is_whole and not self._resident:
+            self._unfilled = self._room(piece.dtype)
+        if self._unfilled is not None and self._unfilled.dtype == piece.dtype:
+            self._resident.append(self._unfilled[: len(piece)].copy_(piece))
+            self._unfilled = self._unfilled[len(piece) :]
+        # The page cache holds what a CPU cannot, so there a part gains little.
+        elif is_whole or self.device.type != "cpu":
+            self._resident.append(piece)
+        else:
+            self._free_bytes = -1  # the resident pieces must be the first ones
+
     def _convert(self) -> Iterator[Block]:
         if not self.count:
             return
@@ -261,10 +278,8 @@ class Rows:
                     ahead.append(reader.submit(list, map(call, groups.popleft())))
                 for piece in map(self._moved, ahead.popleft().result()):
                     self._free_bytes -= piece.nbytes
-                    # The page cache holds what a CPU cannot, so there a part gains little.
-                    is_whole = piece.itemsize * self.count * self.width <= budget
-                    if self._free_bytes >= 0 and (is_whole or self.device.type != "cpu"):
-                        self._resident.append(piece)
+                    if self._free_bytes >= 0:
+                        self._keep(piece, budget)
                     yield piece
 
 
