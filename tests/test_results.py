@@ -98,7 +98,9 @@ def estimators():
 def test_every_estimator_loads_from_its_own_file_and_from_version_1(tmp_path):
     x, fitted = estimators()
     public = {kind for kind in public_classes() if issubclass(kind, BaseEstimator)}
-    assert {lp.LinearProbe, lp.MeanDifferenceProbe, *map(type, fitted.values())} == public
+    # The probes' files, with those of version 1, are tested in tests/probes.
+    probes = {lp.LinearProbe, lp.MeanDifferenceProbe, lp.AttentionProbe, lp.RidgeProbe}
+    assert {*probes, *map(type, fitted.values())} == public
     for name, estimator in fitted.items():
         estimator.save(tmp_path / name)
         for path in (tmp_path / name, FIXTURES / f"{name}-v1.safetensors"):

@@ -63,6 +63,7 @@ class AttentionProbe(Classifier):
     _format = StoredFormat("latentprog.probe.attention", 1)
     _LEARNT: ClassVar = Probe._LEARNT | {"query": "query_", "window": "_window"}
     _unit: ClassVar = "step"
+    query_: ClassVar[Float[np.ndarray, "target d"]]
 
     window: int = 1
     _: KW_ONLY

@@ -17,6 +17,7 @@ from latentprog.probes.rows import Rows
 class Classifier(ClassifierMixin, Probe):
     """A probe of binary targets. A unit is a row, or for an `AttentionProbe` a step."""
 
+    validation_auc_: ClassVar[Float[np.ndarray, " target"]]
     classes_: ClassVar = np.array([0, 1])
     _unit: ClassVar = "row"
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from sklearn.utils.validation import check_is_fitted
 
 from latentprog._bundles import Arrays
@@ -43,6 +43,9 @@ class Probe(Estimator):
 
     coef_: ClassVar[Float[np.ndarray, "target d"]]
     intercept_: ClassVar[Float[np.ndarray, " target"]]
+    l2_: ClassVar[Float[np.ndarray, " target"]]
+    converged_: ClassVar[Bool[np.ndarray, " target"]]
+    n_iter_: ClassVar[Int[np.ndarray, " target"]]
     score_std_: ClassVar[Float[np.ndarray, " target"]]
 
     @classmethod

@@ -46,6 +46,8 @@ class RidgeProbe(RegressorMixin, Probe):
     _format = StoredFormat("latentprog.probe.ridge", 1)
     _LEARNT: ClassVar = Probe._LEARNT | {"validation_score": "validation_score_"}
 
+    validation_score_: ClassVar[Float[np.ndarray, " target"]]
+
     l2: float | Sequence[float] = 1e-3
 
     def fit(
