@@ -19,6 +19,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from latentprog._arguments import check_number
+from latentprog.recording.confidence import logprobs_and_entropies
 from latentprog.recording.models import cache_argument
 from latentprog.trajectories.tokens import common_prefix_length
 
@@ -153,8 +154,9 @@ class Sampler:
                     "rollouts cannot share a batch. Pass workers=1."
                 )
         tokens = self._choose(logits, [request.rng.random() for request in requests])
+        confidence = logprobs_and_entropies(logits, torch.tensor(tokens)).tolist()
         for request, read, token, (logprob, entropy) in zip(
-            requests, unread, tokens, _confidence(logits, tokens), strict=True
+            requests, unread, tokens, confidence, strict=True
         ):
             request.context.ids += read
             request.context.logprobs.append(round(logprob, DECIMALS))
@@ -195,15 +197,6 @@ class Sampler:
         # In (0, total], so that the search never lands on a token without probability.
         thresholds = cumulative.new_tensor([[1 - draw] for draw in draws]) * cumulative[:, -1:]
         return torch.searchsorted(cumulative, thresholds)[:, 0].tolist()
-
-
-def _confidence(logits: Float[Tensor, "row vocabulary"], tokens: list[int]) -> list[list[float]]:
-    """For each row, its token's log-probability and its distribution's entropy."""
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    chosen = torch.stack([row[token] for row, token in zip(logprobs, tokens, strict=True)])
-    # A token that is ruled out adds nothing, though 0 * -inf is NaN.
-    entropies = -(logprobs.exp() * logprobs).nansum(-1)
-    return torch.stack([chosen, entropies], dim=1).tolist()
 
 
 def _attend_by_row(

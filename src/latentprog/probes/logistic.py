@@ -67,10 +67,10 @@ class LogisticObjective:
         self.is_rounding = False
         self._label_covariance = moments.label_covariance * self._scale
 
+        # The first anchor is at no weights, where every logit is 0 and the gradient is known.
         off_half = (0.5 - moments.prevalence).float()[:, None]
-        self._gradient_at_zero = (off_half * self._mean - moments.label_covariance) * self._total[
-            :, None
-        ]
+        mean_gradient = off_half * self._mean - moments.label_covariance
+        self._anchor_gradient = mean_gradient * self._total[:, None]
 
         sample, usage = moments.sample, moments.sample_weights
         sample -= usage @ sample
@@ -104,11 +104,10 @@ class LogisticObjective:
     def start(self, l2: Float[Tensor, " target"], least_l2: float) -> Point:
         """The discriminant, or no weights at all for a target where that is better."""
         self.is_rounding = self._may_round and least_l2 >= LEAST_L2_TO_ROUND
-        if self.is_rounding:  # With no weights, every logit is 0 and the gradient is known.
+        if self.is_rounding:
             self._anchor_logits = torch.zeros_like(self._signs, dtype=torch.float32)
             self._anchor_coef = torch.zeros_like(self._mean)
             self._anchor_bias = torch.zeros_like(self._total)[:, None]
-            self._anchor_gradient = self._gradient_at_zero
         self._l2 = l2
         point = self.evaluate(torch.arange(len(l2), device=l2.device), self.discriminant(l2))
         p = self._prevalence

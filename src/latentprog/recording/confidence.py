@@ -44,11 +44,18 @@ def confidence(
         answer = dataclasses.replace(decoded, last_hidden_state=states[:, places])
         with _answering(stream.decoder, answer):
             logits = stream.model(input_ids=any_token, use_cache=False).logits[0]
-        logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
-        chosen = logprobs.gather(1, tokens.to(logprobs.device)[:, None])[:, 0]
-        entropy = torch.special.entr(logprobs.exp_(), out=logprobs).sum(dim=1)
-        found.append(torch.stack([chosen, entropy], dim=1).cpu())
+        found.append(logprobs_and_entropies(logits, tokens).cpu())
     return torch.cat(found)
+
+
+def logprobs_and_entropies(
+    logits: Float[torch.Tensor, "row vocabulary"], tokens: Int[torch.Tensor, " row"]
+) -> Float[torch.Tensor, "row 2"]:
+    """For each row, its token's log-probability and its distribution's entropy, in nats."""
+    logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
+    chosen = logprobs.gather(1, tokens.to(logprobs.device)[:, None])[:, 0]
+    entropy = torch.special.entr(logprobs.exp_(), out=logprobs).sum(dim=1)
+    return torch.stack([chosen, entropy], dim=1)
 
 
 @contextmanager

@@ -111,7 +111,8 @@ class ServerReader:
         for index, context in enumerate(contexts):
             ids = context.ids if depends_on_length else context.ids[: context.last + 1]
             first = np.arange(min(N_TOKENS, len(ids)))
-            states = self._fetch(ids, np.concatenate([first, covered(context.spans)]))
+            wanted = covered(context.spans)
+            states = self._fetch(ids, np.concatenate([first, wanted]))
             held = self.layers
             if self.server.check:
                 held = self._identify(ids[first], states[:, first])
@@ -120,7 +121,7 @@ class ServerReader:
                 raise ValueError(f"{self.server.url} gives {gives}, not {list(self.layers)}.")
             rows = states[[held.index(layer) for layer in self.layers], len(first) :]
             if context.starts is not None:
-                spans = np.searchsorted(covered(context.spans), context.spans)
+                spans = np.searchsorted(wanted, context.spans)
                 rows = torch.stack([span_sums(spans, layer[None]) for layer in rows])
             yield index, Found(rows, torch.empty(0, 2))
 
