@@ -111,10 +111,20 @@ def test_a_probe_reaches_the_optimum_whatever_precision_the_caller_set(make, l2,
 def test_bfloat16_does_the_passes_at_no_cost_in_iterations(monkeypatch):
     monkeypatch.setattr(logistic, "has_fast_bfloat16", lambda device: device.type != "cpu")
     x, y = clustered_rows()
+    anchors, evaluate = [], logistic.LogisticObjective.evaluate
+
+    def counting(*arguments, **options):
+        anchors.append(options.get("anchors", False))
+        return evaluate(*arguments, **options)
+
+    monkeypatch.setattr(logistic.LogisticObjective, "evaluate", counting)
     before = state.rounded_products if KIND == "sim" else 0
     there, here = (lp.LinearProbe(device=device).fit(x, y) for device in (FIRST, "cpu"))
     assert there.n_iter_.sum() <= 1.2 * here.n_iter_.sum()
-    assert KIND != "sim" or state.rounded_products - before > there.n_iter_.max()
+    # Both products of every pass are rounded, but for the few exact passes that set an anchor.
+    assert sum(anchors) < there.n_iter_.max() / 5
+    rounded_steps = there.n_iter_.max() - sum(anchors)
+    assert KIND != "sim" or state.rounded_products - before > 2 * rounded_steps
 
 
 @pytest.mark.parametrize("kind", [lp.LinearProbe, lp.MeanDifferenceProbe])
